@@ -1,4 +1,4 @@
-"""Writes api.md and commands.md from the code. A test keeps them current, and so pins every name and flag."""
+"""Writes api.md and commands.md from the code. A test keeps them current."""
 
 import dataclasses
 import inspect

@@ -33,8 +33,8 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("name", ["api.md", "commands.md"])
-def test_public_names_signatures_and_flags_are_as_released(name):
-    """Run docs/reference.py to list an addition. A line that this would change or remove is a broken promise."""
+def test_the_generated_pages_are_current(name):
+    """Run docs/reference.py to write them again. What may not change is held by tests/release."""
     page = runpy.run_path(str(ROOT / "docs" / "reference.py"))["PAGES"][name]()
     assert page.splitlines() == (ROOT / "docs" / name).read_text("utf-8").splitlines()
 

@@ -1,8 +1,6 @@
-import sys
-
 import pytest
 
-from minqat.cli import main
+from tests.support.commands import exit_status
 
 
 @pytest.fixture
@@ -11,11 +9,8 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["minqat", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        printed = capsys.readouterr()
-        assert exit.value.code == status, printed
+        found, printed = exit_status(*arguments), capsys.readouterr()
+        assert found == status, printed
         assert status != 2 or not printed.out
         return printed.err if status == 2 else printed.out
 
