@@ -10,8 +10,8 @@ import numpy as np
 
 from minqat import oracle
 from minqat.oracle.choices import CHOICES
+from minqat.oracle.counterexamples import written
 from minqat.oracle.layout import LAYOUTS
-from minqat.oracle.simple import written
 
 INTRODUCTION = """# Dialects
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import minqat as mq
 from minqat import nn
 from minqat.core.op import OPS
-from minqat.integer.arithmetic import Q12, Q15, Grid, build_table, integer_root, round_shift
 from minqat.integer.audit import audit
+from minqat.integer.fixed_point import Q12, Q15, Grid, build_table, integer_root, round_shift
 from minqat.integer.network import MOVES
 from minqat.integer.ops.elementwise import look_up
 from minqat.integer.rules import RULES

@@ -66,7 +66,7 @@ def test_no_float_weight_is_kept_and_the_source_stays_apart(monkeypatch):
         copies.extend(map(weakref.ref, prepared.parameters()))
         return prepared
 
-    monkeypatch.setattr("minqat.quant.dynamic.prepare", watched)
+    monkeypatch.setattr("minqat.quant.ptq.dynamic.prepare", watched)
     dynamic = mq.quantize_dynamic(model, X)
     before = dynamic(X)
     for parameter in model.parameters():

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import minqat as mq
 from minqat.forecast import evaluate, predict, train
-from minqat.forecast.spreadsheet import csv_text
+from minqat.forecast.tables.spreadsheet import csv_text
 from tests.support.tables import SHOP_COLUMNS, TINY, blanked, flags, rows_of, run_command, saved, shops
 
 QUANTILES = ["q0.1", "q0.5", "q0.9"]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import minqat as mq
+from minqat.formats.format import FORMATS
+from minqat.formats.granularity import KERNEL_WORTH, PIECE
 from minqat.ops.blocks import BLOCK_FORMATS
-from minqat.quant.formats import FORMATS
-from minqat.quant.sharing import KERNEL_WORTH, PIECE
 from tests.support.arrays import arrays, quick, recorded, same_bits
 
 FLOAT8 = {"f8_e4m3": ml_dtypes.float8_e4m3fn, "f8_e5m2": ml_dtypes.float8_e5m2}

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minqat import MinqatError
-from minqat.quant.grid import Codes, for_channels, grid_rows
-from minqat.quant.packing import pack, packed_size, unpack
+from minqat.formats.packing import pack, packed_size, unpack
+from minqat.formats.qparams import Codes, for_channels, grid_rows
 from tests.support.arrays import all_codes, finite, quick, recorded
 
 

@@ -14,9 +14,9 @@ import pytest
 
 import minqat as mq
 from minqat import nn
-from minqat.core import schedule
-from minqat.core.memory import parse_bytes, spelled
 from minqat.core.op import OPS
+from minqat.runtime import schedule
+from minqat.runtime.memory import parse_bytes, spelled
 from tests.support.models import calibrated, quantile_loss, random_batch, small_tft
 from tests.support.runs import TINY, command, finish, launch, write_table
 from tests.test_plan import assert_same_state

@@ -17,13 +17,13 @@ import pytest
 import safetensors.numpy
 
 import minqat as mq
-from minqat.core.files import load_tensors, save_tensors
 from minqat.core.op import OPS
 from minqat.forecast.settings import Settings
 from minqat.integer import file
-from minqat.integer.arithmetic import Grid
 from minqat.integer.encoding import Encoding, Variable
+from minqat.integer.fixed_point import Grid
 from minqat.integer.network import MOVES, Input, Layer, Network
+from minqat.io.files import load_tensors, save_tensors
 from tests.support.model_files import (
     ARRAYS,
     EXPECTED,

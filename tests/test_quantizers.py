@@ -5,11 +5,11 @@ import pytest
 
 import minqat as mq
 from minqat.core.tensor import State
+from minqat.formats.qparams import Codes, grid_rows
 from minqat.ops.rounding import BIAS_LIMIT
-from minqat.quant.grid import Codes, grid_rows
+from minqat.quant.fake_quantize import WeightQuantizer
 from minqat.quant.learned import PACE, least_error_grid
 from minqat.quant.observers import MinMax, MovingAverage
-from minqat.quant.quantizers import WeightQuantizer
 from tests.support.observing import KINDS, assert_same_state
 
 UNIT = np.linspace(0, 1, 11, dtype=np.float32)

@@ -8,7 +8,7 @@ import pytest
 
 import minqat as mq
 from minqat import nn
-from minqat.core.memory import parse_bytes
+from minqat.runtime.memory import parse_bytes
 from tests.support.models import calibrated, quantile_loss, random_batch, small_tft
 from tests.support.runs import TINY, outcome, write_table
 from tests.test_plan import assert_same_state, eager_step, planned, train

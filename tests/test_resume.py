@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import minqat as mq
-from minqat.core import files
-from minqat.core.files import checked_bytes, load_tensors
-from minqat.core.schedule import Schedule
 from minqat.forecast.saved import CHECKPOINT_FILE, MAX_HEADER_BYTES, Checkpoint
+from minqat.io import files
+from minqat.io.files import checked_bytes, load_tensors
+from minqat.runtime.schedule import Schedule
 from tests.support.runs import TINY, command, finish, launch, outcome, write_table
 
 EVERY_PHASE = TINY | {"bits": "w8a8,w3a8", "float_control": True}

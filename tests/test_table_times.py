@@ -6,10 +6,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from minqat import MinqatError
-from minqat.forecast.clock import Clock
-from minqat.forecast.columns import Columns
-from minqat.forecast.dates import parse_times
-from minqat.forecast.panel import read_panel
+from minqat.forecast.tables.clock import Clock
+from minqat.forecast.tables.columns import Columns
+from minqat.forecast.tables.dates import parse_times
+from minqat.forecast.tables.panel import read_panel
 from tests.support.tables import read, saved
 
 

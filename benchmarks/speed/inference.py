@@ -16,7 +16,7 @@ from benchmarks.speed.harness import Row, fastest, medians
 from benchmarks.speed.reference import prepared, reference_batch, reference_model
 from minqat.core.device import CPU, Call, backend
 from minqat.core.op import OPS, Spec
-from minqat.integer.arithmetic import CODE, Grid
+from minqat.integer.fixed_point import CODE, Grid
 from minqat.integer.ops.dense import Weight, linear_constants
 from tests.support.twin import Twin
 

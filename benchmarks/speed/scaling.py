@@ -8,8 +8,8 @@ import minqat as mq
 from benchmarks.speed.harness import medians
 from benchmarks.speed.reference import prepared, reference_batch, reference_model
 from benchmarks.speed.training import gigaflops
-from minqat.forecast.columns import Columns
-from minqat.forecast.panel import read_panel
+from minqat.forecast.tables.columns import Columns
+from minqat.forecast.tables.panel import read_panel
 from minqat.forecast.windows import TRAINING, Windows, fit_encoding
 from tests.support.models import quantile_loss
 

@@ -11,15 +11,15 @@ from minqat import forecast
 from minqat.cli.console import JsonOption, printable, progress_display, say, show, show_json
 from minqat.cli.scores import show_run, show_scores
 from minqat.core.errors import MinqatError
-from minqat.core.files import make_folder, write_bytes
-from minqat.core.ranks import join
-from minqat.forecast import synthetic
 from minqat.forecast.report import can_plot
 from minqat.forecast.saved import MODEL_FILE
 from minqat.forecast.settings import Settings
-from minqat.forecast.spreadsheet import csv_text
-from minqat.forecast.start import CHECKPOINT_EVERY
+from minqat.forecast.tables import synthetic
+from minqat.forecast.tables.spreadsheet import csv_text
+from minqat.forecast.training.setup import CHECKPOINT_EVERY
+from minqat.io.files import make_folder, write_bytes
 from minqat.quant.recipe import OBSERVERS
+from minqat.runtime.ranks import join
 
 
 def _columns(text: str, metavar: str = "COLS") -> Any:

@@ -10,15 +10,15 @@ import typer
 from minqat.cli.console import JsonOption, results, say, show, show_json, show_table
 from minqat.cli.forecast import DateFormat, Decimal, Missing, Separator, TextEncoding, given
 from minqat.core.errors import MinqatError
-from minqat.core.files import load_header
 from minqat.export.gguf import open_gguf
 from minqat.forecast.audit import audit_on_table
 from minqat.forecast.deployed import model_path
 from minqat.forecast.saved import MAX_HEADER_BYTES
+from minqat.formats.tensor import open_checkpoint
 from minqat.integer import file as model_file
 from minqat.integer.contents import contents
 from minqat.integer.model import load
-from minqat.quant.quantized import open_checkpoint
+from minqat.io.files import load_header
 
 Facts = dict[str, Any]
 _OTHER_FILES = {  # that minqat writes, by suffix

@@ -9,14 +9,14 @@ import typer
 from rich.progress import track
 
 from minqat.cli.console import JsonOption, notes, say, show, show_json, show_table
+from minqat.compression.checkpoint import Conversion, Outcome, is_named
 from minqat.core.errors import MinqatError, suggest
-from minqat.core.files import load_header, replacing
 from minqat.export import gguf
+from minqat.formats.format import FORMAT_NAMES, find_format
+from minqat.formats.tensor import open_checkpoint, write_checkpoint
 from minqat.integer import file as model_file
+from minqat.io.files import load_header, replacing
 from minqat.nn.layers import require_positive
-from minqat.quant.checkpoint import Conversion, Outcome, is_named
-from minqat.quant.formats import FORMAT_NAMES, find_format
-from minqat.quant.quantized import open_checkpoint, write_checkpoint
 
 
 def quantize(

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from minqat.core.graph import Graph
     from minqat.core.op import Op
-    from minqat.core.recompute import Segment
     from minqat.core.tensor import Tensor
+    from minqat.runtime.recompute import Segment
 
 
 @dataclass(eq=False, repr=False)

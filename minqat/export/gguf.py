@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from minqat.core.errors import MinqatError
-from minqat.core.files import require_file
 from minqat.core.op import Array
+from minqat.formats.tensor import Entry
+from minqat.io.files import require_file
+from minqat.io.safetensors import Stored
 from minqat.ops.blocks import BLOCK_FORMATS
-from minqat.quant.container import Stored
-from minqat.quant.quantized import Entry
 
 GGUF_FORMATS = ("f32", "f16", "bf16", *BLOCK_FORMATS)
 _NATIVE = (*GGUF_FORMATS, "f64", "i8", "i16", "i32", "i64")

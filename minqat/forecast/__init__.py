@@ -2,7 +2,7 @@
 
 from minqat.forecast.deployed import evaluate, predict
 from minqat.forecast.report import write_report
-from minqat.forecast.run import Run, train
 from minqat.forecast.tft import TFT
+from minqat.forecast.training.run import Run, train
 
 __all__ = ["TFT", "Run", "evaluate", "predict", "train", "write_report"]

@@ -12,7 +12,7 @@ import numpy as np
 from minqat.core.errors import MinqatError
 from minqat.forecast.deployed import windows_for
 from minqat.forecast.saved import TRAINING_FILE, TrainingState
-from minqat.forecast.source import Data
+from minqat.forecast.tables.source import Data
 from minqat.forecast.windows import evenly
 from minqat.integer.audit import SiteAudit, audit, decibels
 from minqat.integer.lowering import lower

@@ -12,17 +12,17 @@ import numpy as np
 
 from minqat.core.device import Device
 from minqat.core.errors import MinqatError, require_type, suggest
-from minqat.core.files import PathLike
 from minqat.core.op import Array
-from minqat.forecast.clock import Clock
-from minqat.forecast.columns import SPELLING, Columns
-from minqat.forecast.panel import read_panel
 from minqat.forecast.saved import MODEL_FILE
 from minqat.forecast.scores import score
-from minqat.forecast.source import Data
+from minqat.forecast.tables.clock import Clock
+from minqat.forecast.tables.columns import SPELLING, Columns
+from minqat.forecast.tables.panel import read_panel
+from minqat.forecast.tables.source import Data
 from minqat.forecast.windows import TEST, Windows, evenly
 from minqat.integer.encoding import CALENDAR_COUNTS, Encoding
 from minqat.integer.model import IntegerModel, load
+from minqat.io.files import PathLike
 
 log = logging.getLogger("minqat")
 

@@ -9,15 +9,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from minqat.core.errors import MinqatError
-from minqat.core.files import PathLike, checked_bytes, load_checked, write_bytes
-from minqat.core.memory import Split
 from minqat.core.op import Array
-from minqat.forecast.clock import Clock
-from minqat.forecast.columns import Columns
 from minqat.forecast.settings import Machine, Settings
+from minqat.forecast.tables.clock import Clock
+from minqat.forecast.tables.columns import Columns
 from minqat.forecast.tft import TFT
 from minqat.integer.encoding import Encoding
+from minqat.io.files import PathLike, checked_bytes, load_checked, write_bytes
 from minqat.quant.prepare import Prepared, prepare
+from minqat.runtime.memory import Split
 
 MODEL_FILE, METRICS_FILE = "model.safetensors", "metrics.json"
 TRAINING_FILE, CHECKPOINT_FILE = "training.safetensors", "checkpoint.safetensors"

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from minqat.core.errors import MinqatError
-from minqat.forecast.columns import as_tuple
+from minqat.forecast.tables.columns import as_tuple
 from minqat.forecast.tft import TFT
 from minqat.integer.encoding import Encoding
 from minqat.nn.layers import require_positive

@@ -11,7 +11,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError, counted
 from minqat.core.op import Array
-from minqat.forecast.panel import Panel
+from minqat.forecast.tables.panel import Panel
 from minqat.integer.encoding import (
     CALENDAR_COUNTS,
     RELATIVE_FLOOR,

@@ -11,7 +11,7 @@ import numpy as np
 from minqat.core.graph import Graph
 from minqat.core.op import Array
 from minqat.core.tape import Node
-from minqat.integer.arithmetic import Grid
+from minqat.integer.fixed_point import Grid
 from minqat.integer.lowering import lower
 from minqat.integer.model import IntegerModel
 from minqat.ops.rounding import PER_TENSOR, along, snap

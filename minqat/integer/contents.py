@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from minqat.integer import file
-from minqat.integer.arithmetic import Grid
+from minqat.integer.fixed_point import Grid
 from minqat.integer.model import IntegerModel
 from minqat.integer.steps import Steps, Value
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from minqat.core.errors import MinqatError
-from minqat.core.files import PathLike, checked_bytes, load_checked
 from minqat.core.op import Array
-from minqat.integer.arithmetic import Grid
+from minqat.formats.packing import pack, unpack
+from minqat.integer.fixed_point import Grid
 from minqat.integer.network import MAX_AXES, Input, Layer, Network, require_counts
+from minqat.io.files import PathLike, checked_bytes, load_checked
 from minqat.ops.common import require
-from minqat.quant.packing import pack, unpack
 
 FORMAT, VERSION = "minqat integer model", 1
 MAX_HEADER_BYTES = 32 << 20

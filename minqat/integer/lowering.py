@@ -15,7 +15,7 @@ from minqat.core.graph import Graph
 from minqat.core.op import Array
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor
-from minqat.integer.arithmetic import Grid
+from minqat.integer.fixed_point import Grid
 from minqat.integer.model import IntegerModel
 from minqat.integer.network import MOVES, Input, Layer, Network
 from minqat.integer.ops.dense import Weight
@@ -23,8 +23,8 @@ from minqat.integer.ops.elementwise import add_constants
 from minqat.integer.rules import RULES
 from minqat.ops.common import require
 from minqat.ops.rounding import along, codes_of
+from minqat.quant.fake_quantize import FormatQuantizer
 from minqat.quant.prepare import Prepared
-from minqat.quant.quantizers import FormatQuantizer
 
 _IS_FLOAT = "is not quantized. Is it switched off, or disabled in the recipe?"
 

@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 
 from minqat.core.device import CPU, Device
 from minqat.core.errors import MinqatError, require_type
-from minqat.core.files import PathLike, write_bytes
 from minqat.core.op import Array, Spec
-from minqat.core.plan import Plan
 from minqat.core.tensor import Tensor
 from minqat.integer import file
 from minqat.integer.encoding import Encoding, as_array, restore
 from minqat.integer.network import INDEX, Input, Network
+from minqat.io.files import PathLike, write_bytes
+from minqat.runtime.plan import Plan
 
 log = logging.getLogger("minqat")
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from minqat.core.arena import Arena
 from minqat.core.device import NUMPY
 from minqat.core.errors import MinqatError
 from minqat.core.graph import Graph, capture
-from minqat.core.mixing import mixing_node
 from minqat.core.op import OPS, Shape, Spec
 from minqat.core.tape import setting
 from minqat.core.tensor import State, Tensor, call_all
-from minqat.integer.arithmetic import CODE, Grid, require_room, require_single
+from minqat.integer.fixed_point import CODE, Grid, require_room, require_single
 from minqat.ops.common import require
+from minqat.runtime.arena import Arena
+from minqat.runtime.batch_axis import mixing_node
 
 MOVES = {"reshape", "transpose", "slice", "concat"}  # the float ops that serve codes as they are
 INDEX = np.dtype(np.int32)

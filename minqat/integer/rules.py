@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from minqat.core.tape import Node
-from minqat.integer.arithmetic import Q12, Q15, Grid, require_single
+from minqat.integer.fixed_point import Q12, Q15, Grid, require_single
 from minqat.integer.ops import dense, elementwise, lstm, normalize
 from minqat.ops.common import require
 from minqat.ops.elementwise import UNARY

@@ -9,7 +9,7 @@ from typing import Any
 
 from minqat.core.op import Shape
 from minqat.core.tensor import Tensor
-from minqat.integer.arithmetic import Grid
+from minqat.integer.fixed_point import Grid
 from minqat.integer.network import Layer, Network
 
 

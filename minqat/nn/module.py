@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minqat.core.device import CPU, Device
 from minqat.core.errors import MinqatError, require_type
-from minqat.core.files import PathLike, load_tensors, save_tensors
 from minqat.core.op import Array
-from minqat.core.recompute import checkpoint
 from minqat.core.tape import context, setting
 from minqat.core.tensor import State, Tensor
+from minqat.io.files import PathLike, load_tensors, save_tensors
+from minqat.runtime.recompute import checkpoint
 
 _generator = np.random.default_rng(0)
 

@@ -13,10 +13,10 @@ from minqat.core.device import Device
 from minqat.core.errors import MinqatError, NotFiniteError, require_type
 from minqat.core.graph import MICRO_BATCH, capture, replay_node
 from minqat.core.op import Array
-from minqat.core.plan import Plan
 from minqat.core.tape import Node, context, no_grad
 from minqat.core.tensor import State, Tensor, call
 from minqat.nn.optim import Optimizer
+from minqat.runtime.plan import Plan
 
 
 class TrainStep(Plan):

@@ -2,10 +2,10 @@
 
 from minqat.oracle.cases import vectors
 from minqat.oracle.checking import assert_matches, check
+from minqat.oracle.counterexamples import separating_input
+from minqat.oracle.dialects import Dialect, dialect, dialects
 from minqat.oracle.dumps import Dump, DumpVerdict, dump
 from minqat.oracle.exact import Worked
-from minqat.oracle.named import Dialect, dialect, dialects
-from minqat.oracle.simple import separating_input
 from minqat.oracle.verdict import Verdict
 
 __all__ = [

@@ -8,7 +8,7 @@ from minqat.core.op import Array
 from minqat.ops.blocks import BLOCK_FORMATS, BlockLayout
 from minqat.oracle.choices import Picks
 from minqat.oracle.layout import Columns
-from minqat.oracle.machine import fma, round_with
+from minqat.oracle.numerics import fma, round_with
 
 
 def block(rows: Columns, picks: Picks) -> Columns:

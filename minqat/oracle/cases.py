@@ -15,10 +15,11 @@ from numpy.random import Generator
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
 from minqat.ops.blocks import BLOCK
-from minqat.oracle import named
+from minqat.oracle.counterexamples import Ends, separating_rows, symmetries, table
+from minqat.oracle.dialects import Dialect, dialects
+from minqat.oracle.dialects import dialect as find_dialect
 from minqat.oracle.layout import Columns, as_stored, expected_name, joined
 from minqat.oracle.rules import predict
-from minqat.oracle.simple import Ends, separating_rows, symmetries, table
 
 GRIDS = ("int8", "uint8", "int8-narrow", "int4", "uint4", "int16", "uint16")
 _HUGE = np.array([300, 4e4, 7e4, 1e6, 3e9, 5e9, 1e12, 1e19, 3e38])  # past 8, 16, 32 and 64 bits
@@ -26,16 +27,16 @@ _DOT_LENGTH = 64
 
 
 def vectors(
-    op: str, dialect: str | named.Dialect | None = None, seed: int = 0, grids: Sequence[str] | None = None
+    op: str, dialect: str | Dialect | None = None, seed: int = 0, grids: Sequence[str] | None = None
 ) -> Columns:
     """The input columns of an op, and a dialect's answers in `expected` columns. The inputs suit every dialect."""
-    speaker, inputs = named.dialect(op, dialect), cases(op, seed, grids)
+    speaker, inputs = find_dialect(op, dialect), cases(op, seed, grids)
     answers = as_stored(op, predict(op, inputs, speaker.choices))
     return as_stored(op, inputs) | {expected_name(name): column for name, column in answers.items()}
 
 
 def cases(op: str, seed: int = 0, grids: Sequence[str] | None = None) -> Columns:
-    pairs = list(itertools.combinations(named.dialects(op), 2))
+    pairs = list(itertools.combinations(dialects(op), 2))
     rng = generator(seed)
     if op in ("block", "dot"):
         if grids:

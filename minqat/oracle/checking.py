@@ -11,12 +11,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from minqat.core.errors import MinqatError
-from minqat.core.files import PathLike
-from minqat.oracle import named
+from minqat.io.files import PathLike
 from minqat.oracle.cases import cases
+from minqat.oracle.dialects import Dialect
+from minqat.oracle.dialects import dialect as find_dialect
 from minqat.oracle.files import is_csv, read_arrays, read_csv
 from minqat.oracle.layout import LAYOUTS, Columns, as_stored, checked_outputs, count_rows, layout_of, numbers, take
-from minqat.oracle.named import Dialect
 from minqat.oracle.recording import evidence_of, gathered, is_column, require_digits
 from minqat.oracle.search import Evidence
 from minqat.oracle.verdict import Verdict, judge
@@ -75,7 +75,7 @@ def assert_matches(subject: Subject, op: str | None = None, dialect: str | Diale
 
 
 def _asked(op: str, dialect: str | Dialect | None) -> Dialect | None:
-    return None if dialect is None else named.dialect(op, dialect)
+    return None if dialect is None else find_dialect(op, dialect)
 
 
 def _columns_of(subject: Any, encoding: str) -> tuple[Mapping[str, Any], str | None, bool]:

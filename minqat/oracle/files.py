@@ -12,9 +12,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from minqat.core import duck
 from minqat.core.errors import MinqatError
-from minqat.core.files import PathLike, load_tensors, write_bytes
+from minqat.io import duckdb
+from minqat.io.files import PathLike, load_tensors, write_bytes
 from minqat.oracle.layout import Columns, plain_name, require_distinct
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _TITLE_LINES = 50
 _READ = """CREATE TABLE raw AS FROM read_csv(?, encoding = ?, header = false, all_varchar = true, null_padding = true,
     comment = '', quote = '"', escape = '"', strict_mode = false, parallel = false, hive_partitioning = false)"""
 _BLANKS = "'', 'na', 'n/a', '#n/a', 'null', 'none', '<na>'"
-_NUMBERS = {mark: f"[-+]?(nan|inf|infinity)|{pattern}" for mark, pattern in duck.NUMBERS.items()}
+_NUMBERS = {mark: f"[-+]?(nan|inf|infinity)|{pattern}" for mark, pattern in duckdb.NUMBERS.items()}
 
 
 def is_csv(path: PathLike) -> bool:
@@ -66,9 +66,9 @@ def read_arrays(path: PathLike) -> tuple[Columns, dict[str, str]]:
 
 def read_csv(path: PathLike, is_wanted: Callable[[str], bool], encoding: str, text: str = "") -> dict[str, Any]:
     """Each wanted column as float64, with NaN for an empty cell, or as strings if it is `text`. The rest are None."""
-    with duck.connect(path) as database:
-        source = database.execute(_READ, [duck.exact_path(path), encoding]).table("raw")
-        trimmed = [f"nullif(trim({duck.quoted(name)}), '')" for name in source.columns]
+    with duckdb.connect(path) as database:
+        source = database.execute(_READ, [duckdb.exact_path(path), encoding]).table("raw")
+        trimmed = [f"nullif(trim({duckdb.quoted(name)}), '')" for name in source.columns]
         filled = source.filter(f"coalesce({', '.join(trimmed)}) IS NOT NULL")
         filled.project(", ".join(f"{cell} AS c{index}" for index, cell in enumerate(trimmed))).create("lines")
         # The header is the line that names the most columns, since titles may stand above it.
@@ -131,4 +131,4 @@ def _as_a_spreadsheet_writes(database: DuckDBPyConnection, cells: Mapping[str, s
             f"Row {found[1]} has {found[0]} = {found[2]!r}, whose comma could mark decimals or thousands. "
             "Save the numbers with a decimal point and no grouping."
         )
-    return {name: f"CAST({duck.plain_number(x, marks[0])} AS DOUBLE)" for name, x in tidy.items()}
+    return {name: f"CAST({duckdb.plain_number(x, marks[0])} AS DOUBLE)" for name, x in tidy.items()}

@@ -10,7 +10,9 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.oracle import named
+from minqat.oracle.counterexamples import significant_digits
+from minqat.oracle.dialects import dialect as find_dialect
+from minqat.oracle.dialects import dialects
 from minqat.oracle.layout import (
     LAYOUTS,
     Columns,
@@ -25,7 +27,6 @@ from minqat.oracle.layout import (
 )
 from minqat.oracle.rules import predict
 from minqat.oracle.search import Evidence
-from minqat.oracle.simple import significant_digits
 
 _KNOWN = {name for layout in LAYOUTS.values() for name in layout.columns}
 _ELEMENT = re.compile(r"(x|a|b|out|restored|expected|expected_restored)_?\[?(\d{1,6})\]?")
@@ -96,7 +97,7 @@ def _is_mask(columns: Mapping[str, Any], inputs: Columns) -> bool:
     answers = [numbers(name, columns[name]) for name in ("expected", "out") if name in columns]
     if not np.isin(answers[0][~np.isnan(answers[0])], (0, 1)).all() or np.isnan(answers[0]).all():
         return False
-    if np.isin(predict("quantize", inputs, named.dialect("quantize").choices)["out"], (0, 1)).all():
+    if np.isin(predict("quantize", inputs, find_dialect("quantize").choices)["out"], (0, 1)).all():
         raise MinqatError("These rows could be of quantize or of ste, since every code is 0 or 1. Give --op.")
     return True
 
@@ -111,7 +112,7 @@ def _storage(op: str, name: str, dtype: np.dtype[Any], column: Array, inputs: Co
         return
     least, most = (-2048, 2048) if dtype.kind == "f" else (0, 1) if dtype.kind == "b" else _ends(dtype)
     if op == "dot":
-        low = high = predict(op, inputs, named.dialect(op).choices)["out"]
+        low = high = predict(op, inputs, find_dialect(op).choices)["out"]
     else:
         low, high = inputs["qmin"], inputs["qmax"]
     beyond = (low < least) | (high > most)
@@ -149,7 +150,7 @@ def require_digits(evidence: Evidence, columns: Mapping[str, Any]) -> None:
     if not layout.floats or len(answers) < len(layout.outputs) or any(np.isnan(a).any() for a in answers.values()):
         return
     written = Evidence(op, evidence.inputs, checked_outputs(op, answers, evidence.inputs))
-    misses = min((written.misses(dialect.choices) for dialect in named.dialects(op)), key=np.count_nonzero)
+    misses = min((written.misses(dialect.choices) for dialect in dialects(op)), key=np.count_nonzero)
     if misses.any():
         raise MinqatError(
             f"The inputs no longer give the expected answers, first in row {np.flatnonzero(misses)[0] + 1}, so the "

@@ -13,7 +13,7 @@ from minqat.core.op import Array
 from minqat.oracle.block_rules import block
 from minqat.oracle.choices import Picks
 from minqat.oracle.layout import Columns, joined, pieces
-from minqat.oracle.machine import fma, narrow, round_with, shift_right
+from minqat.oracle.numerics import fma, narrow, round_with, shift_right
 
 
 @np.errstate(all="ignore")

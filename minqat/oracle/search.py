@@ -15,10 +15,10 @@ import numpy as np
 
 from minqat.core.op import Array
 from minqat.oracle.choices import CHOICES
+from minqat.oracle.counterexamples import differing
+from minqat.oracle.dialects import Dialect
 from minqat.oracle.layout import LAYOUTS, Columns, count_rows, pieces, take
-from minqat.oracle.named import Dialect
 from minqat.oracle.rules import predict
-from minqat.oracle.simple import differing
 
 Picks: TypeAlias = dict[str, str]
 _SAMPLE_ROWS, _SAMPLE_VALUES, _ROUNDS = 768, 2**12, 6

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.oracle import named, search
+from minqat.oracle import search
+from minqat.oracle.counterexamples import separating_input, simplest, written
+from minqat.oracle.dialects import Dialect, dialects
 from minqat.oracle.layout import LAYOUTS, Columns, as_stored, count_rows, take
-from minqat.oracle.named import Dialect
 from minqat.oracle.rational import digits
 from minqat.oracle.rules import predict
 from minqat.oracle.search import Evidence
-from minqat.oracle.simple import separating_input, simplest, written
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _worked(failing: FailingRow) -> list[str]:
 
 def judge(evidence: Evidence, asked: Dialect | None) -> Verdict:
     op, rows = evidence.op, count_rows(evidence.inputs)
-    known = list(dict.fromkeys([*named.dialects(op), *([asked] if asked else [])]))
+    known = list(dict.fromkeys([*dialects(op), *([asked] if asked else [])]))
     # A block of another length is another format, and no row of it can agree.
     first = take(evidence.inputs, slice(1))
     possible = [each for each in known if _same_shapes(predict(op, first, each.choices), evidence.outputs)]

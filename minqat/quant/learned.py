@@ -16,10 +16,10 @@ from minqat.core.errors import MinqatError
 from minqat.core.graph import report
 from minqat.core.op import Array
 from minqat.core.tensor import State, Tensor, call_all
+from minqat.formats.qparams import Codes, grid_rows
 from minqat.ops.ranges import learned_grids
 from minqat.ops.rounding import snap
-from minqat.quant.grid import Codes, grid_rows
-from minqat.quant.quantizers import FakeQuantize, WeightQuantizer
+from minqat.quant.fake_quantize import FakeQuantize, WeightQuantizer
 
 # Adam moves any parameter by about the learning rate a step. That is a few percent of a typical weight, and
 # PACE makes it as much of a scale. The gradient is damped to match, so that SGD and clipping are not upset.

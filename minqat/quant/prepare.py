@@ -14,15 +14,15 @@ import numpy as np
 from minqat.core.errors import MinqatError, require_type, suggest
 from minqat.core.graph import Graph, capture
 from minqat.core.op import Array, Spec
-from minqat.core.plan import Plan
 from minqat.core.tape import no_grad
 from minqat.core.tensor import Tensor, held_as
 from minqat.nn.module import Module
-from minqat.quant.folding import fold_batch_norms
+from minqat.quant.fake_quantize import FakeQuantize, Quantizer
 from minqat.quant.learned import LearnedFakeQuantize, LearnedWeightQuantizer
-from minqat.quant.placement import Placement
-from minqat.quant.quantizers import FakeQuantize, Quantizer
+from minqat.quant.passes.folding import fold_batch_norms
+from minqat.quant.passes.placement import Placement
 from minqat.quant.recipe import Recipe, matches
+from minqat.runtime.plan import Plan
 
 Batch = Any  # an array or a tensor, or a tuple of them for a model with several inputs
 

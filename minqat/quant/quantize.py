@@ -12,12 +12,12 @@ from minqat.core.errors import MinqatError
 from minqat.core.op import Array, Spec
 from minqat.core.tape import context
 from minqat.core.tensor import Operand, State, Tensor, call
+from minqat.formats.format import Format, IntegerFormat, chosen_format, find_format, flaw, integer_format
+from minqat.formats.granularity import KERNEL_WORTH, Sharing
+from minqat.formats.qparams import axis_range, for_channels, grid_rows
+from minqat.formats.tensor import QuantizedTensor
 from minqat.nn.functional import concat
-from minqat.quant.formats import Format, IntegerFormat, chosen_format, find_format, flaw, integer_format
-from minqat.quant.grid import axis_range, for_channels, grid_rows
 from minqat.quant.observers import real_array
-from minqat.quant.quantized import QuantizedTensor
-from minqat.quant.sharing import KERNEL_WORTH, Sharing
 
 
 def quantize(

@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from minqat.core.errors import MinqatError, suggest
+from minqat.formats.format import Format, IntegerFormat, chosen_format
+from minqat.formats.qparams import Codes
 from minqat.nn.layers import require_positive
-from minqat.quant.formats import Format, IntegerFormat, chosen_format
-from minqat.quant.grid import Codes
+from minqat.quant.fake_quantize import require_schedule
 from minqat.quant.observers import MSE, Entropy, MeanStd, MinMax, MovingAverage, Observer, Percentile
-from minqat.quant.quantizers import require_schedule
 
 OBSERVERS: dict[str, Callable[[Recipe], Observer]] = {
     "moving_average": lambda recipe: MovingAverage(recipe.ema_decay),

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 import minqat as mq
-from minqat.forecast.synthetic import COLUMNS, synthetic_sales
+from minqat.forecast.tables.synthetic import COLUMNS, synthetic_sales
 from tests.support.models import TFT_INPUTS, calibrated, random_inputs, small_tft
 from tests.support.random_models import calibrated_chains
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from minqat.core.op import OPS, Sample
-from minqat.integer.arithmetic import Grid
+from minqat.integer.fixed_point import Grid
 from minqat.integer.ops.dense import linear_constants, random_weight
 from minqat.integer.ops.lstm import lstm_constants
 from minqat.integer.ops.samples import random_codes, random_grid

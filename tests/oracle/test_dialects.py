@@ -15,7 +15,7 @@ from minqat.ops.blocks import decode_blocks, encode_blocks
 from minqat.oracle import exact, rational
 from minqat.oracle.choices import CHOICES
 from minqat.oracle.layout import LAYOUTS, expected_name
-from minqat.oracle.machine import fma
+from minqat.oracle.numerics import fma
 from tests.support.arrays import VECTORS
 
 RECORDINGS = sorted(VECTORS.glob("*.safetensors"))

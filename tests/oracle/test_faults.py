@@ -7,9 +7,9 @@ import pytest
 import minqat as mq
 from minqat.oracle.cases import cases
 from minqat.oracle.choices import CHOICES
+from minqat.oracle.counterexamples import differing
 from minqat.oracle.layout import LAYOUTS, expected_name
 from minqat.oracle.rules import predict
-from minqat.oracle.simple import differing
 from tests.oracle import planted
 
 OPS = {planted.gemmlowp: "requantize", planted.q4_0: "block", planted.q8_0: "block"}

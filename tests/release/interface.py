@@ -21,8 +21,8 @@ from safetensors.numpy import save_file
 
 import minqat as mq
 from minqat import cli
-from minqat.forecast.columns import Columns
 from minqat.forecast.settings import Settings
+from minqat.forecast.tables.columns import Columns
 from tests.support.commands import printed_by
 
 ROOT = Path(__file__).parents[2]

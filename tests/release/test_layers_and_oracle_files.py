@@ -99,6 +99,8 @@ def test_vectors_that_were_filled_in_with_their_answers_pass(name, dialect, tmp_
         (tmp_path / name).write_text("\n".join([f"{header},out", *(f"{row},{row.split(',')[-1]}" for row in rows)]))
     else:
         columns = load_file(FOLDER / name)
-        answers = {"out": columns["expected"]} | {"restored": columns[n] for n in columns if n == "expected_restored"}
+        answers = {"out": columns["expected"]}
+        if "expected_restored" in columns:
+            answers["restored"] = columns["expected_restored"]
         save_file(columns | answers, tmp_path / name)
     assert dialect in mq.oracle.check(tmp_path / name, dialect=dialect).matches

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from safetensors.numpy import load_file
 
-from minqat.quant.grid import Codes
+from minqat.formats.qparams import Codes
 
 VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
 

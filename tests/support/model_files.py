@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from minqat.core.files import checked_bytes, load_tensors
+from minqat.io.files import checked_bytes, load_tensors
 
 # Never write these again: they stand for the files that users already have.
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format_1"

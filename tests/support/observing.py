@@ -3,7 +3,7 @@
 import numpy as np
 
 import minqat as mq
-from minqat.quant.grid import Codes
+from minqat.formats.qparams import Codes
 from minqat.quant.observers import MSE, Entropy, MeanStd, MinMax, MovingAverage, Percentile
 
 KINDS = (MinMax, MovingAverage, Percentile, MeanStd, Entropy, MSE)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from minqat.core.files import load_tensors
-from minqat.forecast.spreadsheet import csv_text
+from minqat.forecast.tables.spreadsheet import csv_text
+from minqat.io.files import load_tensors
 
 ROOT = Path(__file__).parents[2]
 TINY = {"target": "load", "lookback": 6, "horizon": 2, "hidden": 4, "heads": 2, "batch": 4, "steps": 4, "qat_steps": 3}

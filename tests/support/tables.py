@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from minqat import cli
-from minqat.forecast.columns import Columns
-from minqat.forecast.panel import read_panel
+from minqat.forecast.tables.columns import Columns
+from minqat.forecast.tables.panel import read_panel
 
 TINY = {"lookback": 6, "horizon": 3, "hidden": 4, "heads": 1, "batch": 4, "steps": 2, "qat_steps": 1, "device": "numpy"}
 SHOP_COLUMNS = {

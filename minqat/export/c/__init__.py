@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minqat.core.errors import MinqatError
-from minqat.core.files import PathLike, make_folder, write_bytes
 from minqat.export.c import selftest
 from minqat.export.c.network import CNetwork
 from minqat.export.c.scaling import ForecastScaling, Scaling
 from minqat.integer.model import IntegerModel, require_integer_model
+from minqat.io.files import PathLike, make_folder, write_bytes
 
 _BANNER = "/* Written by minqat export. The next export replaces this file. */\n"
 _FIXED_FILES = "minqat_ops.h", "minqat_layers.h", "minqat_scaling.h"

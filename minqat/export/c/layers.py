@@ -10,8 +10,8 @@ import numpy as np
 
 from minqat.core.op import Array, Shape
 from minqat.export.c.program import Program
-from minqat.integer.arithmetic import CODE, Q12, Grid, table_spacing
 from minqat.integer.file import stored
+from minqat.integer.fixed_point import CODE, Q12, Grid, table_spacing
 from minqat.integer.ops.dense import accumulator_bound, centred_weight
 from minqat.integer.steps import Step, Value
 

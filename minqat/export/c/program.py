@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from minqat.core.arena import Arena
 from minqat.core.op import Array
 from minqat.export.c import text
-from minqat.integer.arithmetic import CODE, Grid
+from minqat.integer.fixed_point import CODE, Grid
 from minqat.integer.network import INDEX
 from minqat.integer.steps import Steps, Value
+from minqat.runtime.arena import Arena
 
 _MAX_INLINE = 8  # values of an array that is written where it is used
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from minqat.export.c import text
 from minqat.export.c.network import CNetwork
-from minqat.integer.arithmetic import Grid
 from minqat.integer.encoding import CALENDAR_COUNTS, Encoding, Variable
+from minqat.integer.fixed_point import Grid
 
 
 class Function(NamedTuple):

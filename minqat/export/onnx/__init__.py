@@ -6,8 +6,8 @@ import importlib.util
 from pathlib import Path
 
 from minqat.core.errors import MinqatError
-from minqat.core.files import PathLike, make_folder, write_bytes
 from minqat.integer.model import IntegerModel, require_integer_model
+from minqat.io.files import PathLike, make_folder, write_bytes
 
 OPSET = 21  # the first with 16-bit and 4-bit codes
 

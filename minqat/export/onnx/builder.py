@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import Grid, by_group
+from minqat.formats.packing import pack
 from minqat.integer.file import signed_bits
+from minqat.integer.fixed_point import Grid, by_group
 from minqat.integer.steps import Step, Value
-from minqat.quant.packing import pack
 
 _TYPES = {4: TensorProto.INT4, 8: TensorProto.INT8, 16: TensorProto.INT16, 32: TensorProto.INT32}
 

@@ -16,7 +16,7 @@ from minqat.core.errors import MinqatError
 from minqat.core.op import Array
 from minqat.export.onnx.builder import Builder
 from minqat.export.onnx.windows import over_windows, windows_read_by
-from minqat.integer.arithmetic import Q12, Q15, by_group
+from minqat.integer.fixed_point import Q12, Q15, by_group
 from minqat.integer.model import IntegerModel
 from minqat.integer.ops.normalize import NORMALISED_BITS
 from minqat.integer.steps import Step, Steps, Value

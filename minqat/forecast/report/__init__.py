@@ -7,9 +7,9 @@ import json
 from pathlib import Path
 
 from minqat.core.errors import MinqatError
-from minqat.core.files import PathLike, write_bytes
 from minqat.forecast.saved import METRICS_FILE, TrainingState
 from minqat.forecast.summary import run_notes, run_table
+from minqat.io.files import PathLike, write_bytes
 
 REPORT_FILE = "report.html"
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from minqat.core.device import NUMPY
 from minqat.core.op import Array
-from minqat.core.plan import Plan
 from minqat.forecast import summary
 from minqat.forecast.report import plots
 from minqat.forecast.report.markup import Html, bar, card, cards, document, table, tag
@@ -20,6 +19,7 @@ from minqat.integer.audit import SiteAudit, audit, simulate
 from minqat.integer.encoding import Encoding, restore
 from minqat.integer.lowering import convert
 from minqat.quant.prepare import Prepared
+from minqat.runtime.plan import Plan
 
 _SHOWN = 6  # forecasts, and histograms
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import OPS, Array, Sample, Shape, Spec, define
-from minqat.integer.arithmetic import (
+from minqat.integer.fixed_point import (
     CODE,
     Grid,
     by_group,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from minqat.core.op import Array, Sample, Spec, define
-from minqat.integer.arithmetic import (
+from minqat.integer.fixed_point import (
     Grid,
     build_table,
     by_group,

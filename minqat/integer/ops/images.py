@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array, Sample, Spec, define
-from minqat.integer.arithmetic import Grid, code_spec, require_room, require_single
+from minqat.integer.fixed_point import Grid, code_spec, require_room, require_single
 from minqat.integer.ops.samples import random_codes, random_grid
 from minqat.ops.common import require
 from minqat.ops.images import patches, patches_samples, patches_shape

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array, Sample, Spec, define
-from minqat.integer.arithmetic import (
+from minqat.integer.fixed_point import (
     Q12,
     Q15,
     Grid,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array, Sample, Spec, define
-from minqat.integer.arithmetic import (
+from minqat.integer.fixed_point import (
     MAX_TOTAL,
     Q15,
     Grid,

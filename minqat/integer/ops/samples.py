@@ -3,7 +3,7 @@
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import CODE, Grid
+from minqat.integer.fixed_point import CODE, Grid
 
 
 def random_grid(rng: np.random.Generator, bits: int, span: float = 6, groups: int = 1, rectified: bool = False) -> Grid:

@@ -5,8 +5,6 @@ from concurrent.futures import wait
 
 from minqat.core.device import Backend, Call
 from minqat.core.errors import MinqatError
-from minqat.core.ranks import Ranks
-from minqat.core.schedule import submit
 from minqat.kernels.cpu import (
     attention,
     dense,
@@ -23,6 +21,8 @@ from minqat.kernels.cpu import (
     training,
 )
 from minqat.kernels.cpu.program import LAUNCHERS, Program
+from minqat.runtime.ranks import Ranks
+from minqat.runtime.schedule import submit
 
 __all__ = [
     "attention",

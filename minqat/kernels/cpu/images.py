@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import Grid
+from minqat.integer.fixed_point import Grid
 from minqat.kernels.cpu.lanes import Floats, Ints, Items, as_float, first, load, offset, splat, store, total
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.formulas import ONE, ZERO, F, larger

@@ -22,10 +22,10 @@ from numba import cfunc, from_dtype, types
 from numba.core import event
 from numba.extending import intrinsic
 
-from minqat.core.arena import aligned
 from minqat.core.device import NUMPY
 from minqat.core.op import Array
 from minqat.kernels.cpu.lanes import ARGUMENT_TYPES, Longs, offset
+from minqat.runtime.arena import aligned
 
 Launcher = TypeVar("Launcher", bound=Callable[..., None])
 LAUNCHERS: dict[str, Callable[..., None]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minqat.integer.arithmetic import Grid
+from minqat.integer.fixed_point import Grid
 from minqat.kernels.cuda.intrinsics import split
 from minqat.kernels.cuda.kernel import Floats, FloatsOut, Ints, Kernel
 from minqat.kernels.cuda.memory import DeviceArray

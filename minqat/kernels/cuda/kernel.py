@@ -26,7 +26,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from minqat.core.errors import MinqatError
-from minqat.core.files import write_bytes
+from minqat.io.files import write_bytes
 from minqat.kernels.cuda.intrinsics import INT32, INT64, global_pointer, special_register, unpack
 from minqat.kernels.primitives import inline
 

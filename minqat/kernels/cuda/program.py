@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minqat.core.arena import aligned
 from minqat.core.op import Array, Spec
 from minqat.kernels.cuda.kernel import Kernel, Pointer
 from minqat.kernels.cuda.memory import Block, DeviceArray
 from minqat.kernels.cuda.order import Access, group_jobs
 from minqat.kernels.cuda.transfer import as_bytes
+from minqat.runtime.arena import aligned
 
 if TYPE_CHECKING:
     from minqat.kernels.cuda.backend import CudaBackend

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from minqat.core.arena import aligned
 from minqat.core.op import Array
+from minqat.runtime.arena import aligned
 
 if TYPE_CHECKING:
     from minqat.kernels.cuda.driver import Driver

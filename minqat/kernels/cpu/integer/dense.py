@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import CODE, Grid, by_group
+from minqat.integer.fixed_point import CODE, Grid, by_group
 from minqat.integer.ops.dense import accumulator_bound, centred_weight, embedding_table
 from minqat.kernels.cpu.dense import table_layout
-from minqat.kernels.cpu.integer.stage import (
+from minqat.kernels.cpu.integer.requantize import (
     NARROW,
     group_stages,
     load_stages,

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import CODE, Grid, interpolate, table_spacing
-from minqat.kernels.cpu.integer.stage import FIELDS, NARROW, Stage, group_stages, read_stage, rescaled, shifted
+from minqat.integer.fixed_point import CODE, Grid, interpolate, table_spacing
+from minqat.kernels.cpu.integer.requantize import FIELDS, NARROW, Stage, group_stages, read_stage, rescaled, shifted
 from minqat.kernels.cpu.lanes import Items, Shorts, convert, load, offset, splat, store
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.cpu.tiles import PERMUTED, permute

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import CODE, Q12, Grid, table_spacing
+from minqat.integer.fixed_point import CODE, Q12, Grid, table_spacing
 from minqat.integer.ops.dense import accumulator_bound, centred_weight
 from minqat.kernels.cpu.integer.dense import needs_int64, packed_weight
-from minqat.kernels.cpu.integer.stage import FIELDS, group_stages, read_stage, rescaled, shifted
+from minqat.kernels.cpu.integer.requantize import FIELDS, group_stages, read_stage, rescaled, shifted
 from minqat.kernels.cpu.lanes import Ints, Items, Longs, Routine, Shorts, convert, gather, invoke, load, offset, store
 from minqat.kernels.cpu.movement import copy
 from minqat.kernels.cpu.program import Kernel, Program, launches

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import Grid
+from minqat.integer.fixed_point import Grid
 from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, RECIPROCAL_BITS, attention_bounds
-from minqat.kernels.cpu.integer.stage import FIELDS, NARROW, group_stages, read_stage, rescaled
+from minqat.kernels.cpu.integer.requantize import FIELDS, NARROW, group_stages, read_stage, rescaled
 from minqat.kernels.cpu.lanes import (
     Items,
     Longs,

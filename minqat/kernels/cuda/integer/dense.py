@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import Grid, by_group
+from minqat.integer.fixed_point import Grid, by_group
 from minqat.integer.ops.dense import centred_weight, embedding_table
 from minqat.kernels.cuda.dense import table_edges
-from minqat.kernels.cuda.integer.stage import own_field, rescaled, shifted, stage_at, stage_table
+from minqat.kernels.cuda.integer.requantize import own_field, rescaled, shifted, stage_at, stage_table
 from minqat.kernels.cuda.intrinsics import (
     QUAD,
     barrier,

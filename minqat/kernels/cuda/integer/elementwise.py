@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import Grid, by_group, table_spacing
+from minqat.integer.fixed_point import Grid, by_group, table_spacing
 from minqat.kernels.cuda.elementwise import repeated
-from minqat.kernels.cuda.integer.stage import (
+from minqat.kernels.cuda.integer.requantize import (
     look_up,
     own_field,
     padded_table,

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import Q12, Grid, table_spacing
+from minqat.integer.fixed_point import Q12, Grid, table_spacing
 from minqat.integer.ops.dense import centred_weight
 from minqat.kernels.cuda.integer.dense import by_term, byte_centre, fits_dp4a
-from minqat.kernels.cuda.integer.stage import (
+from minqat.kernels.cuda.integer.requantize import (
     look_up,
     own_field,
     padded_table,

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.arithmetic import CODE, Grid, by_group
+from minqat.integer.fixed_point import CODE, Grid, by_group
 from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, RECIPROCAL_BITS
-from minqat.kernels.cuda.integer.stage import look_up, own_field, padded_table, rescaled, stage_at, stage_table
+from minqat.kernels.cuda.integer.requantize import look_up, own_field, padded_table, rescaled, stage_at, stage_table
 from minqat.kernels.cuda.intrinsics import offset, split
 from minqat.kernels.cuda.kernel import Ints, Kernel, Longs, LongsOut, Shorts, ShortsOut
 from minqat.kernels.cuda.memory import DeviceArray

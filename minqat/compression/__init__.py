@@ -1,0 +1,1 @@
+"""Whole jobs that make something smaller."""

@@ -1,0 +1,1 @@
+"""A run: its setup, its phases, its checkpoints and its results."""

@@ -1,0 +1,178 @@
+"""The whole job: from a table to integer models, their scores on the test rows, and the files of a run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from minqat.core.device import Device
+from minqat.core.errors import NotFiniteError
+from minqat.core.op import Array
+from minqat.forecast.report import REPORT_FILE
+from minqat.forecast.sample import Sample
+from minqat.forecast.saved import METRICS_FILE, MODEL_FILE, TRAINING_FILE, TrainingState
+from minqat.forecast.scores import central, drift, score
+from minqat.forecast.tables.source import Data
+from minqat.forecast.tft import TFT
+from minqat.forecast.training.checkpointer import Journal
+from minqat.forecast.training.setup import Request, start
+from minqat.forecast.training.trainer import Progress, Trainer
+from minqat.integer.lowering import convert
+from minqat.integer.model import IntegerModel
+from minqat.io.files import PathLike, make_folder, remove_partials, write_bytes
+from minqat.quant.fake_quantize import FormatQuantizer, WeightQuantizer
+from minqat.quant.prepare import Prepared, error_reduction
+from minqat.runtime.ranks import join
+
+LAST_GOOD = "last-good"
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """`model` and the top level of `metrics` are those of the first bit width. `models` has each by its name."""
+
+    model: IntegerModel
+    metrics: dict[str, Any]
+    models: dict[str, IntegerModel]
+
+
+def train(
+    data: Data | None = None,
+    target: str | None = None,
+    *,
+    out: PathLike | None = None,
+    bits: str | Sequence[str] | None = None,
+    from_run: PathLike | None = None,
+    force: bool = False,
+    float_control: bool = False,
+    resume: bool = False,
+    checkpoint_every: float | None = None,
+    checkpoint_activations: bool | None = None,
+    max_memory: int | str | None = None,
+    mpi: bool = False,
+    device: str | Device | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Run:
+    """Train in float, then calibrate and fine-tune at each of `bits`. `data` is a path or a data frame.
+
+    `options` are the flags of `minqat train`: the columns' parts, such as `time` and `known`, and settings such
+    as `lookback` and `steps`. With `from_run`, the float model and the defaults come from that run's folder.
+    With `resume`, the run goes on from the checkpoint in `out`, which supplies every argument that is not given.
+    With `mpi`, every rank makes this call and gets the run, and rank 0 alone writes.
+    """
+    ranks, folder = join(mpi), None if out is None else Path(out)
+    machine = {"device": device, "threads": threads, "max_memory": max_memory}
+    machine = {k: v for k, v in (machine | {"checkpoint_activations": checkpoint_activations}).items() if v is not None}
+    options |= {} if target is None else {"target": target}
+    request = Request(data, folder, bits, from_run, float_control, force, resume, checkpoint_every, machine, options)
+    with ranks.together():
+        checkpoint, windows = start(request, ranks)
+        journal = Journal(checkpoint, folder, ranks)
+        with journal.catching_signals():
+            results = _train(Trainer(windows, journal, None if ranks.rank else progress))
+            first, *others = results.values()
+            metrics = first.metrics | ({"widths": {name: r.metrics for name, r in results.items()}} if others else {})
+            if folder is not None:
+                # A failed run must not pass for a finished one, nor replace one.
+                folder = folder / LAST_GOOD if journal.failure else folder
+                ranks.on_first(functools.partial(_save, folder, results, metrics))
+        if journal.failure:
+            kept = f" The best model from before that is in {folder}." if folder else ""
+            raise NotFiniteError(f"{journal.failure}{kept}")
+    return Run(first.model, metrics, {name: result.model for name, result in results.items()})
+
+
+def _train(trainer: Trainer) -> dict[str, _Result]:
+    """Every phase in turn. One that the checkpoint has finished only loads its model."""
+    checkpoint, windows = trainer.journal.checkpoint, trainer.windows
+    model = checkpoint.settings.build(windows.encoding).to(trainer.machine.device)
+    if trainer.machine.checkpoint_activations:
+        model.checkpoint_activations()
+    widths = [dataclasses.replace(checkpoint.settings, bits=bits) for bits in checkpoint.bits]
+    trainer.require_memory(model, widths)
+    history = {"float": trainer.train_float(model)}
+    task = checkpoint.data, checkpoint.columns, checkpoint.clock, checkpoint.encoding
+    states = {"float": model.state_dict(), "sample": Sample.of(windows, trainer.test).tensors(windows.encoding)}
+    state = TrainingState(*task, checkpoint.settings, history, states)
+
+    baselines = {"naive": windows.naive_forecast(trainer.test), "float": trainer.test_forecast("float", model)}
+    if checkpoint.float_control:
+        control, history["float_control"] = trainer.fine_tuned("float control", model, teacher=model)
+        baselines["float_control"] = trainer.test_forecast("float control", control)
+    return {each.bits: _quantize(trainer.with_settings(each), model, state, baselines) for each in widths}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Result:
+    model: IntegerModel
+    state: TrainingState
+    metrics: dict[str, Any]
+
+    def save(self, folder: Path) -> None:
+        make_folder(folder)
+        for name in (TRAINING_FILE, MODEL_FILE, METRICS_FILE):
+            remove_partials(folder / name)
+        (folder / REPORT_FILE).unlink(missing_ok=True)  # it is of a run that this one replaces
+        self.state.save(folder / TRAINING_FILE)
+        self.model.save(folder / MODEL_FILE)
+        write_bytes(folder / METRICS_FILE, json.dumps(self.metrics, indent=2).encode())
+
+
+def _save(folder: Path, results: dict[str, _Result], metrics: dict[str, Any]) -> None:
+    """Several widths each get a folder, and the first is at the top too."""
+    for name, result in results.items() if len(results) > 1 else ():
+        result.save(folder / name)
+    dataclasses.replace(next(iter(results.values())), metrics=metrics).save(folder)
+
+
+def _quantize(trainer: Trainer, model: TFT, state: TrainingState, baselines: dict[str, Array]) -> _Result:
+    settings, windows = trainer.settings, trainer.windows
+    calibrated = trainer.calibrated(model)
+    tuned, tuning = trainer.fine_tuned(f"QAT {settings.bits}", calibrated, teacher=model)
+    history, states = state.history | {"qat": tuning}, state.states | {"qat": tuned.state_dict()}
+    state = dataclasses.replace(state, settings=settings, history=history, states=states)
+
+    prepared = {"ptq": calibrated, "qat": tuned}
+    deployed = {name: _deployed(each, state, trainer.machine.threads) for name, each in prepared.items()}
+    labels = {name: f"{name.upper()} {settings.bits}" for name in prepared}
+    forecasts = baselines | {name: trainer.test_forecast(labels[name], each) for name, each in deployed.items()}
+    simulated = {name: trainer.test_forecast(f"{labels[name]}, simulated", each) for name, each in prepared.items()}
+    actual, middle = windows.actual(trainer.test), str(settings.quantiles[central(settings.quantiles)])
+    metrics = {"bits": settings.bits, **score(forecasts, actual, settings.quantiles)}
+    metrics["drift"] = {name: drift(f, forecasts["float"]) for name, f in forecasts.items() if name in prepared}
+    metrics["gain"] = max(-1e9, error_reduction(*(metrics["q_risk"][name][middle] for name in prepared)))
+    metrics["kept"] = "qat" if tuning.kept_step else "ptq"
+    metrics["simulated"] = score(simulated, actual, settings.quantiles) | {
+        "drift": {name: drift(each, forecasts["float"]) for name, each in simulated.items()},
+        "integer_drift": {name: drift(forecasts[name], each) for name, each in simulated.items()},
+    }
+    metrics["validation"] = {name: phase.validation[phase.kept_step] for name, phase in history.items()}
+    metrics["validation"]["ptq"] = tuning.validation[0]
+    metrics["ms_per_step"] = {name: phase.ms_per_step for name, phase in history.items()}
+    parameters = deployed["qat"].about["parameters"]
+    metrics["bytes"] = {"float": 4 * parameters, **{name: each.nbytes for name, each in deployed.items()}}
+    metrics |= {"parameters": parameters, "kept_wider": _kept_wider(tuned), "test_windows": len(trainer.test)}
+    return _Result(deployed["qat"], state, metrics | {"device": str(model.device)})
+
+
+def _deployed(prepared: Prepared, state: TrainingState, threads: int | None) -> IntegerModel:
+    bare = convert(prepared)
+    task = {name: dataclasses.asdict(getattr(state, name)) for name in ("encoding", "columns", "clock")}
+    return IntegerModel(bare.network, bare.about | task | {"bits": state.settings.bits}, bare.device, threads)
+
+
+def _kept_wider(prepared: Prepared) -> dict[str, dict[str, int]]:
+    """The bits of each weight and activation that has more than the run's."""
+    wider: dict[str, dict[str, int]] = {"weights": {}, "activations": {}}
+    for name, quantizer in prepared.quantizers.items():
+        kind = "weight" if isinstance(quantizer, WeightQuantizer) else "activation"
+        usual = getattr(prepared.recipe, f"{kind}_bits")
+        if not isinstance(quantizer, FormatQuantizer) and quantizer.codes.bits > usual:
+            wider[f"{kind}s"][name] = quantizer.codes.bits
+    return wider

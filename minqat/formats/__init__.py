@@ -1,0 +1,1 @@
+"""Quantization parameters, and tensors as they are stored. Nothing here chooses a range."""

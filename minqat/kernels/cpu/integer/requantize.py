@@ -1,0 +1,87 @@
+"""The last stage of an integer op: multiply, round, add the zero point and clamp."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import ArrayLike
+
+from minqat.core.op import Array
+from minqat.integer.fixed_point import Grid, by_group
+from minqat.kernels.cpu.lanes import Items, convert, load
+from minqat.kernels.integer_formulas import Whole, clamp
+from minqat.kernels.primitives import LANES, coerce, inline
+
+Stage: TypeAlias = Any  # (boost, multiplier, half, shift, zero point, lowest code, highest code)
+FIELDS = 7
+NARROW = 2**31  # a bound below this fits int32
+
+
+def stage_table(out: Grid, multiplier: ArrayLike, shift: ArrayLike, bound: ArrayLike = NARROW) -> Array:
+    """The stages, as (FIELDS, *shape), of accumulators within `bound`. Groups lie along axis -2 of the shape.
+
+    In int32, the product keeps only its top 32 bits. With a shift of 33 or more that changes no result, so a
+    shorter shift is lengthened, and the multiplier or the accumulator is boosted to match.
+    """
+    ends = by_group(out.zeros), by_group(out.lows), out.qmax
+    multiplier, shift, bound, *_ = np.broadcast_arrays(multiplier, shift, bound, *ends)
+    lacking = np.maximum(33 - shift, 0)
+    raised = np.minimum(lacking, 31 - np.frexp(np.abs(multiplier))[1])
+    boost, rest = lacking - raised, shift + lacking - 32
+    if (np.ldexp(np.maximum(bound, 1), boost) < NARROW).all():
+        return np.array(np.broadcast_arrays(boost, multiplier << raised, 1 << (rest - 1), rest, *ends), np.int32)
+    return np.array(np.broadcast_arrays(0, multiplier, (1 << shift) >> 1, shift, *ends), np.int64)
+
+
+def group_stages(out: Grid, groups: int, multiplier: Array, shift: Array, bound: ArrayLike = NARROW) -> Array:
+    """(groups, FIELDS), for an op whose constants are the same within a group."""
+    table = stage_table(out, by_group(multiplier), by_group(shift), bound)
+    return np.array(np.broadcast_to(table.reshape(FIELDS, -1), (FIELDS, groups)).T, order="C")
+
+
+@inline
+def read_stage(table: Items, at: int) -> Stage:
+    return table[at], table[at + 1], table[at + 2], table[at + 3], table[at + 4], table[at + 5], table[at + 6]
+
+
+@inline
+def load_stages(table: Items, at: int, size: int, n: int) -> Stage:
+    """A stage for each lane, from a table of (FIELDS, size)."""
+    return (
+        load(table, at, n), load(table, at + size, n), load(table, at + 2 * size, n), load(table, at + 3 * size, n),
+        load(table, at + 4 * size, n), load(table, at + 5 * size, n), load(table, at + 6 * size, n),
+    )  # fmt: skip
+
+
+@intrinsic
+def _scaled(_: Any, total: Any, boost: Any, multiplier: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        x, up, factor = (coerce(context, builder, *pair, total) for pair in zip(values, signature.args))
+        if total.dtype == types.int64:
+            return builder.mul(x, factor)
+        # The even and the odd lanes are multiplied where they lie in their int64s, which saves moving them.
+        long = ir.VectorType(ir.IntType(64), LANES // 2)
+        half, pairs = long([32] * long.count), [builder.bitcast(v, long) for v in (builder.shl(x, up), factor)]
+        even = builder.mul(*[builder.ashr(builder.shl(pair, half), half) for pair in pairs])
+        odd = builder.mul(*[builder.ashr(pair, half) for pair in pairs])
+        tops = x.type([lane + LANES if lane % 2 else lane + 1 for lane in range(LANES)])
+        return builder.shuffle_vector(builder.bitcast(even, x.type), builder.bitcast(odd, x.type), tops)
+
+    return total(total, boost, multiplier), generate
+
+
+@inline
+def shifted(total: Whole, stage: Stage) -> Whole:
+    """The codes of a total that is already multiplied."""
+    _, _, half, shift, zero_point, low, high = stage
+    return convert(clamp(((total + half) >> shift) + zero_point, low, high), np.int16)
+
+
+@inline
+def rescaled(total: Whole, stage: Stage) -> Whole:
+    return shifted(_scaled(total, stage[0], stage[1]), stage)

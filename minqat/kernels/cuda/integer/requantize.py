@@ -1,0 +1,56 @@
+"""What the integer kernels share: the last stage of an op, and reading a table."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from minqat.core.op import Array
+from minqat.integer.fixed_point import Grid, by_group
+from minqat.kernels.cuda.intrinsics import offset
+from minqat.kernels.cuda.kernel import Ints, Longs
+from minqat.kernels.cuda.memory import DeviceArray
+from minqat.kernels.cuda.program import Program
+from minqat.kernels.integer_formulas import between, clamp, round_shift
+from minqat.kernels.primitives import inline
+
+_FIELDS = 8  # the multiplier, the shift, the zero point, the lowest and highest code, and three for the op's own use
+
+
+def stage_table(out: Grid, multiplier: ArrayLike, shift: ArrayLike, *own: ArrayLike) -> Array:
+    """A stage for each entry of these arrays, whose groups lie along axis -2."""
+    unused = [0] * (3 - len(own))
+    fields = multiplier, shift, by_group(out.zeros), by_group(out.lows), out.qmax, *own, *unused
+    return np.stack(np.broadcast_arrays(*fields), -1).astype(np.int64)
+
+
+@inline
+def stage_at(stages: Longs, index: int) -> Longs:
+    return offset(stages, _FIELDS * index)
+
+
+@inline
+def own_field(stage: Longs, number: int) -> int:
+    return stage[5 + number]
+
+
+@inline
+def shifted(total: int, stage: Longs) -> int:
+    """The code of a total that is already multiplied."""
+    return clamp(round_shift(total, stage[1]) + stage[2], stage[3], stage[4])
+
+
+@inline
+def rescaled(total: int, stage: Longs) -> int:
+    return shifted(total * stage[0], stage)
+
+
+def padded_table(program: Program, table: Array) -> DeviceArray:
+    """With one more entry in each row, so that `look_up` may always read the next."""
+    return program.constant(np.pad(table, [(0, 0), (0, 1)]).astype(np.int32))
+
+
+@inline
+def look_up(table: Ints, position: int, spacing: int) -> int:
+    below = np.int64(table[position >> spacing])
+    return between(below, table[(position >> spacing) + 1] - below, position, spacing)

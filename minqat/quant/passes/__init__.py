@@ -1,0 +1,1 @@
+"""The passes that `prepare` runs over a model's graph."""

@@ -1,0 +1,224 @@
+"""The pass that puts a fake quantizer wherever the integer model will round.
+
+It walks the float graph under capture, so what it calls becomes the prepared graph.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minqat.core.errors import MinqatError
+from minqat.core.graph import Graph, replay_node
+from minqat.core.op import Role, Shape, Site
+from minqat.core.tape import Node, setting
+from minqat.core.tensor import State, Tensor
+from minqat.formats.qparams import Codes, grid_rows
+from minqat.ops.normalize import NORMALISED_SCALE
+from minqat.quant.fake_quantize import FakeQuantize, FormatQuantizer, Quantizer, WeightQuantizer
+from minqat.quant.learned import LearnedFakeQuantize, LearnedWeightQuantizer
+from minqat.quant.recipe import Recipe, matches
+
+WIDE = 16
+GROUP_AXIS = -2
+
+
+class _Uses:
+    """What each tensor's consumers ask of it, as sets of keys."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.outputs = {tensor.key for tensor in graph.outputs}  # an output, or the source of one's codes
+        self.wide: set[object] = set()
+        self.needs_one_grid = set(self.outputs)
+        consumers: dict[object, list[Role | None]] = defaultdict(list, {key: [None] for key in self.outputs})
+        for node in reversed(graph.needed()):
+            role = node.op.role or Role()
+            for index, tensor in enumerate(node.inputs):
+                if tensor is None:
+                    continue
+                # Windows repeat values and add zeros, so what they read is rounded, and observed, before.
+                consumers[tensor.key].append(None if node.op.name == "patches" else role)
+                if index in role.wide_inputs:
+                    self.wide.add(tensor.key)
+                if index not in role.grouped_inputs:
+                    self.needs_one_grid.add(tensor.key)
+                for demand in (self.outputs, self.wide, self.needs_one_grid) if role.kind != "rounds" else ():
+                    if node.outputs[0].key in demand:
+                        demand.add(tensor.key)
+        # Moving commutes with rounding, so these are rounded once, after the move, and on a tighter range.
+        self.only_moved = {
+            key for key, (role, *more) in consumers.items() if role and role.kind == "moves" and not more
+        }
+
+
+class Placement:
+    def __init__(self, graph: Graph, recipe: Recipe, wide_scopes: Sequence[str]) -> None:
+        self.graph, self.recipe, self.wide_scopes = graph, recipe, wide_scopes
+        self.quantizers: dict[str, Quantizer] = {}
+        self.names: list[str] = []  # all that an override could match
+        self._uses, self._device = _Uses(graph), graph.inputs[0].device
+        self._has_images = any(node.op.name == "patches" for node in graph.nodes)
+        self._grid_of = functools.cache(lambda quantizer: quantizer.live_grid())  # a learned one is computed once
+        # By the keys of the float graph:
+        self._rounded_by: dict[object, FakeQuantize] = {}
+        self._waiting: dict[object, list[str]] = {}  # to be rounded after a move: the ops that it came through
+        self._grouped: set[object] = set()
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        rounded = [
+            self._round(x, source.key, [f"input.{index}"], is_input=True) if x.dtype.kind == "f" else x
+            for index, (x, source) in enumerate(zip(inputs, self.graph.inputs))
+        ]
+        return self.graph.interpret(rounded, self._run)
+
+    def _recipe_at(self, names: list[str], **defaults: Any) -> Recipe:
+        self.names += names
+        return self.recipe.at(names, **defaults)
+
+    def _run(self, node: Node, arguments: list[Any]) -> Sequence[Tensor]:
+        role, result = node.op.role, node.outputs[0]
+        if role is None or not self.graph.is_batched(result) or result.dtype.kind != "f":
+            return replay_node(node, arguments)
+        if role.kind != "vanishes":
+            self._round_constants(node, role, arguments)
+        inner = [self._site_quantizer(node.name, site) for site in role.sites]
+        if inner:
+            arguments[-len(inner) :] = [quantizer and self._grid_of(quantizer) for quantizer in inner]
+        outputs = list(replay_node(node, arguments))
+        for site, quantizer in zip(role.sites, inner):
+            if quantizer and site.before is not None and site.after is not None:
+                with setting(scope=f"{node.name}.{site.name}"):
+                    quantizer.watch(outputs[site.before])
+                self._rounded_by[node.outputs[site.after].key] = quantizer
+        if not any(site.after == 0 for site in role.sites):
+            outputs[0] = self._round_result(node, role, outputs[0])
+        return outputs
+
+    def _round_constants(self, node: Node, role: Role, arguments: list[Any]) -> None:
+        """Weights follow the recipe. Gains and the constants of elementwise ops are few, and get 16 bits."""
+        for index, tensor in enumerate(node.inputs):
+            if tensor is None or index == role.bias or self.graph.is_batched(tensor) or tensor.dtype.kind != "f":
+                continue
+            is_weight = index == role.weight
+            name = f"{node.name}.weight" if is_weight else f"{node.name}.constant_{index}"
+            recipe = self._recipe_at([name])
+            if not recipe.enabled:
+                continue
+            if is_weight and role.channel_axes:
+                axes = role.channel_axes - (not recipe.weight_per_channel)
+                quantizer = self._weight_quantizer(name, recipe, tensor.shape, axes)
+                source = self._rounded_by.get(node[0].key)
+                input_grid = self._grid_of(source) if source else None
+            else:
+                quantizer = WeightQuantizer(Codes(WIDE, symmetric=True), 0)
+                input_grid = State(grid_rows(NORMALISED_SCALE, 0, -1, 1))
+            self.quantizers[name] = quantizer
+            with setting(scope=name):
+                if is_weight and role.bias is not None:
+                    arguments[index], arguments[role.bias] = quantizer.forward(
+                        arguments[index], arguments[role.bias], input_grid
+                    )
+                else:
+                    arguments[index] = quantizer.forward(arguments[index])[0]
+
+    def _weight_quantizer(
+        self, name: str, recipe: Recipe, shape: Shape, axes: int
+    ) -> WeightQuantizer | FormatQuantizer:
+        if codes := recipe.weight_codes():
+            if recipe.weight_learned:
+                return LearnedWeightQuantizer(codes, axes, math.prod(shape[:axes]), self._device)
+            return WeightQuantizer(codes, axes)
+        try:
+            return FormatQuantizer(recipe.weight_codec(), shape, axes, recipe.weight_group_size)
+        except MinqatError as error:
+            raise MinqatError(
+                f"{name}: {error} Override it, as in {{{name!r}: {{'weight_format': 'int8'}}}}."
+            ) from None
+
+    def _round_result(self, node: Node, role: Role, result: Tensor) -> Tensor:
+        key, sources = node.outputs[0].key, [t.key for t in node.operands if t.dtype.kind == "f"]
+        follows_groups = role.grouped_result == "like inputs" and self._grouped.intersection(sources)
+        if role.grouped_result == "always" or follows_groups:
+            self._grouped.add(key)
+        if role.result is not None:
+            return self._apply(
+                self._site_quantizer(node.name, role.result), result, key, f"{node.name}.{role.result.name}"
+            )
+        names = [node.name]
+        if role.kind != "rounds":
+            sources = sources[:1] if role.kind == "vanishes" else sources
+            names += [name for source in sources for name in self._waiting.get(source, ())]
+            grids = {self._rounded_by.get(source) for source in sources}
+            if len(names) == len(grids) == 1:  # the codes pass through as they are
+                if quantizer := grids.pop():
+                    self._rounded_by[key] = quantizer
+                return result
+        if key in self._uses.only_moved:
+            self._waiting[key] = names
+            return result
+        return self._round(result, key, names)
+
+    def _round(self, x: Tensor, key: object, names: list[str], is_input: bool = False) -> Tensor:
+        name, uses = names[0], self._uses
+        if is_input or key in uses.outputs:
+            recipe = self._recipe_at(names, activation_bits=self.recipe.io_bits)
+        elif key in uses.wide or any(matches(each, scope) for each in names for scope in self.wide_scopes):
+            recipe = self._recipe_at(names, activation_bits=WIDE)
+        else:
+            recipe = self._recipe_at(names)
+        if key in uses.needs_one_grid or recipe.activation_per_channel:
+            self._grouped.discard(key)
+        if not recipe.enabled:
+            return x
+        codes = Codes(recipe.activation_bits, symmetric=recipe.activation_symmetric)
+        if not recipe.activation_per_channel or x.ndim < 2 or codes.bits == WIDE:
+            axis, channels = (GROUP_AXIS, x.shape[GROUP_AXIS]) if key in self._grouped else (None, 1)
+            return self._apply(self._observed(name, recipe, codes, axis, channels), x, key, name)
+        # An integer dot product cannot mix scales, so values rounded by channel travel on one wide grid.
+        carrier = self._observed(name, recipe, Codes(WIDE))
+        axis = 1 if self._has_images and x.ndim == 4 else -1
+        by_channel = self._observed(f"{name}.channels", recipe, codes, axis, x.shape[axis])
+        x = self._apply(by_channel, self._apply(carrier, x, key, name), None, f"{name}.channels")
+        with setting(scope=name):
+            return carrier.round(x)
+
+    def _apply(self, quantizer: FakeQuantize | None, x: Tensor, key: object, name: str) -> Tensor:
+        if quantizer is None:
+            return x
+        self._rounded_by[key] = quantizer
+        with setting(scope=name):
+            # Observing first lets a plan round in place. It still rounds with the grid it began the step with.
+            quantizer.watch(x)
+            return quantizer.round(x, self._grid_of(quantizer))
+
+    def _site_quantizer(self, node_name: str, site: Site) -> FakeQuantize | None:
+        name = f"{node_name}.{site.name}"
+        recipe = self._recipe_at([name])
+        if not recipe.enabled:
+            return None
+        if site.fraction_bits is not None:
+            fixed = self.quantizers[name] = FakeQuantize(2.0**-site.fraction_bits, bits=WIDE)
+            return fixed
+        codes = (
+            Codes(WIDE, symmetric=True)
+            if site.wide
+            else Codes(recipe.activation_bits, symmetric=recipe.activation_symmetric)
+        )
+        return self._observed(name, recipe, codes)
+
+    def _observed(
+        self, name: str, recipe: Recipe, codes: Codes, axis: int | None = None, channels: int = 1
+    ) -> FakeQuantize:
+        wide = codes.bits == WIDE
+        kind: Any = FakeQuantize
+        if recipe.activation_learned and not wide:
+            kind = functools.partial(LearnedFakeQuantize, device=self._device)
+        quantizer = kind(np.ones(channels), bits=codes.bits, symmetric=codes.symmetric, axis=axis)
+        observer = recipe.new_observer(f"The tensor at {name}", axis, wide)
+        self.quantizers[name] = quantizer.attach(observer, recipe.update_every, recipe.freeze_after)
+        return quantizer

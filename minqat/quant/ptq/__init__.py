@@ -1,0 +1,1 @@
+"""Post-training quantization: what needs no gradient."""

@@ -1,0 +1,1 @@
+"""Running graphs fast: back ends, plans and their memory, splitting a batch, recomputation and MPI."""
