@@ -1,6 +1,6 @@
 """Everything that needs a real GPU, in under ten minutes: python -m benchmarks.gpu [PART ...]
 
-The parts are `tests` (tests/cuda), `sanitizer` (the kernel tests under compute-sanitizer), `reference` (the
+The parts are `tests` (tests/kernels/cuda), `sanitizer` (the kernel tests under compute-sanitizer), `reference` (the
 reference task, which needs hour.csv), `memory` (running out of it) and `speed` (against PyTorch on the same card).
 They need pytest-xdist, compute-sanitizer and PyTorch for CUDA. The exit status is 1 if any part fails.
 """
@@ -48,14 +48,14 @@ def passes(title, command):
 
 
 def tests(_):
-    return passes("Device tests", [*PYTEST, "-n", str(min(12, os.cpu_count())), "tests/cuda"])
+    return passes("Device tests", [*PYTEST, "-n", str(min(12, os.cpu_count())), "tests/kernels/cuda"])
 
 
 def sanitizer(_):
     def check(tool):
         options = "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"
         chosen = "test_kernels or test_micro_batches or test_a_forecast"  # every kernel, and whole graphs
-        command = ["compute-sanitizer", *options, *PYTEST, "tests/cuda", "-k", chosen]
+        command = ["compute-sanitizer", *options, *PYTEST, "tests/kernels/cuda", "-k", chosen]
         return passes(f"compute-sanitizer {tool}", command)
 
     with ThreadPoolExecutor() as pool:

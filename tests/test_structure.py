@@ -3,11 +3,11 @@
 import ast
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.support.paths import ROOT
+
 LAYERS = [["core"], ["ops"], ["nn"], ["quant"], ["integer"], ["kernels", "forecast", "oracle", "export"], ["cli"]]
 LEVEL = {package: level for level, packages in enumerate(LAYERS) for package in packages}
 

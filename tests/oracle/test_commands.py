@@ -17,8 +17,8 @@ from safetensors.numpy import load_file, save_file
 import minqat as mq
 from minqat.oracle.layout import LAYOUTS, expected_name
 from tests.oracle import planted
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 FILE = "yours.safetensors"
 pytestmark = pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning:tests")  # the vectors hold huge values
 

@@ -17,6 +17,7 @@ from minqat.oracle.choices import CHOICES
 from minqat.oracle.layout import LAYOUTS, expected_name
 from minqat.oracle.numerics import fma
 from tests.support.arrays import VECTORS
+from tests.support.paths import ROOT
 
 RECORDINGS = sorted(VECTORS.glob("*.safetensors"))
 ONNX = mq.oracle.dialect("quantize", "onnx")
@@ -222,4 +223,4 @@ def test_the_oracle_needs_only_numpy_and_safetensors():
         "assert mq.oracle.check(mq.oracle.dialect('quantize'))\n"
         "assert not {'numba', 'duckdb', 'typer', 'rich', 'ml_dtypes'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)

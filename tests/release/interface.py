@@ -24,9 +24,8 @@ from minqat import cli
 from minqat.forecast.settings import Settings
 from minqat.forecast.tables.columns import Columns
 from tests.support.commands import printed_by
+from tests.support.paths import FIXTURES, ROOT
 
-ROOT = Path(__file__).parents[2]
-FIXTURES = ROOT / "tests" / "fixtures"
 REFERENCE = runpy.run_path(str(ROOT / "docs" / "reference.py"))
 X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)
 # Only minqat builds these, so their constructors are not public.

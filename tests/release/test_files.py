@@ -7,15 +7,15 @@ import json
 import shutil
 import signal
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import minqat as mq
 from minqat.forecast.saved import TrainingState
+from tests.support.paths import FIXTURES
 
-RELEASE = Path(__file__).parents[1] / "fixtures" / "release_0.1"
+RELEASE = FIXTURES / "release_0.1"
 X = (np.arange(128, dtype=np.float32).reshape(4, 32) * 37 % 101 - 40) / 16
 TABLE = {"load": (np.arange(120) * 37 % 11 + np.arange(120) % 4 * 5.0), "kind": np.tile(["a", "b", "b"], 40)}
 TINY = {"lookback": 6, "horizon": 2, "hidden": 4, "heads": 2, "batch": 4, "steps": 4, "qat_steps": 4, "threads": 1}

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 from tests.release import interface
+from tests.support.paths import FIXTURES
 
-RECORDS = {path.parent.name: json.loads(path.read_text()) for path in interface.FIXTURES.glob("*/interface.json")}
+RECORDS = {path.parent.name: json.loads(path.read_text()) for path in FIXTURES.glob("*/interface.json")}
 EXAMPLES = {
     f"{path.parent.name} {page}": blocks
-    for path in interface.FIXTURES.glob("*/doc_examples.json")
+    for path in FIXTURES.glob("*/doc_examples.json")
     for page, blocks in json.loads(path.read_text()).items()
 }
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")

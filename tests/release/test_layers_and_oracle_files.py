@@ -4,7 +4,6 @@
 """
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +12,9 @@ from safetensors.numpy import load_file, save_file
 import minqat as mq
 from minqat import nn
 from tests.support.commands import printed_by
+from tests.support.paths import FIXTURES
 
-FOLDER = Path(__file__).parents[1] / "fixtures" / "release_0.1" / "layers"
+FOLDER = FIXTURES / "release_0.1" / "layers"
 IMAGES = (np.arange(4 * 2 * 8 * 8, dtype=np.float32).reshape(4, 2, 8, 8) * 37 % 101 - 50) / 32
 TOKENS = np.arange(4 * 4).reshape(4, 4) * 7 % 5
 OVERRIDES = {"conv.linear.weight": {"weight_bits": 6}, "depthwise.grouped_linear": {"activation_bits": 7}}

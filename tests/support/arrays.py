@@ -1,7 +1,5 @@
 """Hypothesis strategies for arrays and grids, and the recorded vectors."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -10,8 +8,9 @@ from hypothesis.extra import numpy as hnp
 from safetensors.numpy import load_file
 
 from minqat.formats.qparams import Codes
+from tests.support.paths import ROOT
 
-VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
+VECTORS = ROOT.parent / "shared" / "vectors"
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 all_codes = st.builds(Codes, st.integers(2, 16), st.booleans(), st.booleans())

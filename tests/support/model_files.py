@@ -1,14 +1,14 @@
 """The model file that is kept for good, and ways to alter it with its checksum made right again."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 
 from minqat.io.files import checked_bytes, load_tensors
+from tests.support.paths import FIXTURES
 
 # Never write these again: they stand for the files that users already have.
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format_1"
+FIXTURE = FIXTURES / "format_1"
 MODEL, TABLE = FIXTURE / "model.safetensors", FIXTURE / "table.csv"
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text("utf-8"))
 INPUTS = [np.array(each) for each in EXPECTED["inputs"].values()]

@@ -4,14 +4,13 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 
 from minqat.forecast.tables.spreadsheet import csv_text
 from minqat.io.files import load_tensors
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 TINY = {"target": "load", "lookback": 6, "horizon": 2, "hidden": 4, "heads": 2, "batch": 4, "steps": 4, "qat_steps": 3}
 TINY |= {"device": "numpy"}
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}

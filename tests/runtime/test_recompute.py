@@ -9,9 +9,9 @@ import pytest
 import minqat as mq
 from minqat import nn
 from minqat.runtime.memory import parse_bytes
+from tests.runtime.test_plan import assert_same_state, eager_step, planned, train
 from tests.support.models import calibrated, quantile_loss, random_batch, small_tft
 from tests.support.runs import TINY, outcome, write_table
-from tests.test_plan import assert_same_state, eager_step, planned, train
 
 X = np.random.default_rng(0).standard_normal((512, 32), np.float32)
 

@@ -3,16 +3,15 @@
 import io
 import re
 import shlex
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from minqat.forecast.windows import TEST, Windows, fit_encoding
+from tests.support.paths import ROOT
 from tests.support.tables import read, run_command
 
-ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="needs ../shared/data")
 

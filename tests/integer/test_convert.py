@@ -127,7 +127,7 @@ def test_one_lstm_step_from_the_same_state(bits):
 def test_portable_kernels_give_the_same_bits(tmp_path):
     """With no instruction set beyond the architecture's own, as on Arm and on older x86."""
     selection = "test_tft or test_random_models or (test_cpu_kernel and (int_ or linear))"
-    command = [sys.executable, "-m", "pytest", __file__, "tests/test_ops.py", "-k", selection]
+    command = [sys.executable, "-m", "pytest", __file__, "tests/ops/test_records.py", "-k", selection]
     for cpu, features in (("generic", ""), *[("haswell", "+avx,+avx2,+fma")] * ("avx2" in _cpu_flags())):
         env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
         result = subprocess.run(command, env=env, capture_output=True, text=True)

@@ -17,9 +17,9 @@ from minqat import nn
 from minqat.core.op import OPS
 from minqat.runtime import schedule
 from minqat.runtime.memory import parse_bytes, spelled
+from tests.runtime.test_plan import assert_same_state
 from tests.support.models import calibrated, quantile_loss, random_batch, small_tft
 from tests.support.runs import TINY, command, finish, launch, write_table
-from tests.test_plan import assert_same_state
 
 X = np.random.default_rng(0).standard_normal((12, 64, 8), np.float32)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces a limit on address space.")

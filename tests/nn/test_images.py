@@ -3,7 +3,6 @@
 import itertools
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +11,8 @@ import minqat as mq
 from minqat import nn
 from tests.support.images import IMAGES, MODELS, trained_a_little
 from tests.support.observing import assert_same_state
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 DIGITS = ROOT.parent / "shared/data/digits.csv"
 
 

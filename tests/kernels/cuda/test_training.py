@@ -10,9 +10,9 @@ import pytest
 import minqat as mq
 from minqat.core.op import OPS
 from minqat.core.tensor import call
+from tests.runtime.test_plan import RECIPE, assert_same_state, eager_step, planned, train
+from tests.runtime.test_recompute import Deep, X
 from tests.support.models import calibrated, quantile_loss, random_batch, random_inputs, small_tft
-from tests.test_plan import RECIPE, assert_same_state, eager_step, planned, train
-from tests.test_recompute import Deep, X
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 

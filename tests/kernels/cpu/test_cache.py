@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import llvmlite.binding as llvm
 import pytest
@@ -12,8 +11,8 @@ from numba.core import event
 
 import minqat as mq
 from tests.support.models import calibrated, quantile_loss, random_batch, small_tft
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PROGRAM = """
 import logging, minqat as mq, numpy as np
 logging.basicConfig(level="INFO")

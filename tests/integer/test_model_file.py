@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tracemalloc
 from operator import setitem
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +38,7 @@ from tests.support.model_files import (
     first,
 )
 from tests.support.models import random_inputs
+from tests.support.paths import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ try:
 except mq.MinqatError as error:
     print(error)
 """
-    given, root = json.dumps([EXPECTED["columns"], EXPECTED["times"]]), Path(__file__).parents[1]
+    given, root = json.dumps([EXPECTED["columns"], EXPECTED["times"]]), ROOT
     result = subprocess.run([sys.executable, "-c", script], input=given, capture_output=True, text=True, cwd=root)
     assert result.returncode == 0, result.stderr
     forecast, refusal = result.stdout.splitlines()
