@@ -65,7 +65,7 @@ class Graph:
         self._uses_of_name[node.name] += 1
         if (count := self._uses_of_name[node.name]) > 1:
             node.name += f"_{count}"
-        if node.op.name != "pool" and any(self.is_batched(tensor) for tensor in node.operands):
+        if node.op.name != "all_reduce" and any(self.is_batched(tensor) for tensor in node.operands):
             self.batched.update(output.key for output in node.outputs)
         self.nodes.append(node)
 

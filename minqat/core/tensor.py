@@ -344,7 +344,7 @@ def _run(node: Node, device: Device) -> None:
     first, memory = node[0], device.memory
     if node.op.name == "move":
         node.outputs[0]._store(first.numpy(), device)
-    elif node.op.name in ("reshape", "pool"):
+    elif node.op.name in ("reshape", "all_reduce"):
         node.outputs[0].data = memory.view(first.data, node.outputs[0].spec)
     else:
         for output, index in itertools.zip_longest(node.outputs, node.op.updates):

@@ -10,7 +10,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.forecast.settings import Machine, Settings
+from minqat.forecast.settings import Resources, Settings
 from minqat.forecast.tables.clock import Clock
 from minqat.forecast.tables.columns import Columns
 from minqat.forecast.tft import TFT
@@ -124,7 +124,7 @@ class Checkpoint(TrainingState):
     from_run: str | None
     digests: dict[str, str]  # of the table as it was read, by part
     checkpoint_every: float
-    machines: list[Machine]  # by rank
+    machines: list[Resources]  # by rank
     running: str | None = None  # the phase that has not finished
     splits: list[Split] = dataclasses.field(default_factory=list)  # of its batches, by rank
 
@@ -140,6 +140,6 @@ class Checkpoint(TrainingState):
             "bits": [str(each) for each in fields["bits"]],
             "digests": dict(fields["digests"]),
             "checkpoint_every": float(fields["checkpoint_every"]),
-            "machines": [Machine(**each) for each in fields["machines"]],
+            "machines": [Resources(**each) for each in fields["machines"]],
             "splits": [Split(*map(int, each)) for each in fields["splits"]],
         }

@@ -24,7 +24,7 @@ MAX_QUANTILES, MAX_MODEL_WEIGHTS, MAX_BATCH_VALUES = 1000, 500_000_000, 250_000_
 
 
 @dataclasses.dataclass(frozen=True)
-class Machine:
+class Resources:
     """How one process does its work. Unlike the settings, these change a result only in its rounding."""
 
     device: str

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array, Spec
 from minqat.core.tensor import Tensor, call
-from minqat.formats.granularity import Sharing, pieces, require_rows, run_op, spans
+from minqat.formats.granularity import Granularity, pieces, require_rows, run_op, spans
 from minqat.formats.packing import pack, packed_size, unpack
 from minqat.formats.qparams import Codes, for_channels, grid_rows
 from minqat.io.safetensors import numpy_dtype
@@ -60,19 +60,21 @@ class Format:
     def symmetric(self) -> bool:
         return True
 
-    def sharing(self, shape: tuple[int, ...], axis: int | None, group_size: int | None) -> Sharing:
+    def granularity(self, shape: tuple[int, ...], axis: int | None, group_size: int | None) -> Granularity:
         if not self.has_scales and (axis, group_size) != (None, None):
             raise MinqatError(f"{self.name} takes no axis or group size. Those are for integers and float8.")
-        return Sharing.checked(shape, axis, group_size)
+        return Granularity.checked(shape, axis, group_size)
 
-    def specs(self, sharing: Sharing) -> dict[str, Spec]:
+    def specs(self, granularity: Granularity) -> dict[str, Spec]:
         """The shapes and dtypes of the parts."""
         raise NotImplementedError
 
-    def encode(self, values: Array, sharing: Sharing, scale: ArrayLike | None, zero_point: ArrayLike | None) -> Parts:
+    def encode(
+        self, values: Array, granularity: Granularity, scale: ArrayLike | None, zero_point: ArrayLike | None
+    ) -> Parts:
         raise NotImplementedError
 
-    def decode(self, parts: Parts, sharing: Sharing) -> Iterator[tuple[slice, Array]]:
+    def decode(self, parts: Parts, granularity: Granularity) -> Iterator[tuple[slice, Array]]:
         """The float32 values in C order, a piece at a time."""
         raise NotImplementedError
 
@@ -83,35 +85,37 @@ class Format:
     def _fake_rows(self, rows: Tensor, on: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def codes(self, parts: Parts, sharing: Sharing) -> Array:
+    def codes(self, parts: Parts, granularity: Granularity) -> Array:
         return parts["data"]
 
-    def scale(self, parts: Parts, sharing: Sharing) -> Array:
+    def scale(self, parts: Parts, granularity: Granularity) -> Array:
         return parts.get("scale", np.ones((), np.float32))
 
-    def zero_point(self, parts: Parts, sharing: Sharing) -> Array:
-        return np.zeros(sharing.scale_shape, np.int32)
+    def zero_point(self, parts: Parts, granularity: Granularity) -> Array:
+        return np.zeros(granularity.scale_shape, np.int32)
 
     @property
     def limits(self) -> tuple[int, int]:
         """The lowest and the highest code."""
         raise NotImplementedError
 
-    def _grid(self, values: Array, sharing: Sharing, scale: ArrayLike | None, zero_point: ArrayLike) -> Array:
+    def _grid(self, values: Array, granularity: Granularity, scale: ArrayLike | None, zero_point: ArrayLike) -> Array:
         """The rows of a grid tensor: from the given parameters, or else from the values' ranges."""
         if scale is None:
-            if not values.size or not np.isfinite(ends := sharing.ranges(values)).all():
+            if not values.size or not np.isfinite(ends := granularity.ranges(values)).all():
                 _refuse(values)
             scale, zero_point = choose_grid(*ends, *self.limits, self.symmetric)
         elif np.isnan(values).any():
             _refuse(values)
         rows = grid_rows(scale, zero_point, *self.limits)
-        if sharing.group_size is None:
-            rows = for_channels(rows, sharing.shape, sharing.axis)
-        for given in (scale, zero_point) if sharing.group_size else ():
-            if np.size(given) != 1 and np.shape(given) not in (sharing.scale_shape, (sharing.scales,)):
-                raise MinqatError(f"The groups need parameters of shape {sharing.scale_shape}, not {np.shape(given)}.")
-        return np.ascontiguousarray(np.broadcast_to(rows, (5, sharing.scales)))
+        if granularity.group_size is None:
+            rows = for_channels(rows, granularity.shape, granularity.axis)
+        for given in (scale, zero_point) if granularity.group_size else ():
+            if np.size(given) != 1 and np.shape(given) not in (granularity.scale_shape, (granularity.scales,)):
+                raise MinqatError(
+                    f"The groups need parameters of shape {granularity.scale_shape}, not {np.shape(given)}."
+                )
+        return np.ascontiguousarray(np.broadcast_to(rows, (5, granularity.scales)))
 
     def _live_grid(self, rows: Tensor, on: Tensor) -> Tensor:
         (qmin, qmax), symmetric = self.limits, self.symmetric
@@ -144,7 +148,7 @@ class IntegerFormat(Format):
 
     def _spec(self, shape: tuple[int, ...]) -> Spec:
         if self.bits % 8:
-            return Spec((packed_size(Sharing(shape).size, self.bits),), _BYTE)
+            return Spec((packed_size(Granularity(shape).size, self.bits),), _BYTE)
         return Spec(shape, self.grid.dtype)
 
     def packed(self, codes: Array) -> Array:
@@ -156,39 +160,41 @@ class IntegerFormat(Format):
     def _stored_span(self, span: slice) -> slice:
         return slice(span.start * self.bits // 8, packed_size(span.stop, self.bits)) if self.bits % 8 else span
 
-    def specs(self, sharing: Sharing) -> dict[str, Spec]:
-        specs = {"data": self._spec(sharing.shape), "scale": Spec(sharing.scale_shape, _FLOAT32)}
-        return specs if self.symmetric else specs | {"zero_point": self._spec(sharing.scale_shape)}
+    def specs(self, granularity: Granularity) -> dict[str, Spec]:
+        specs = {"data": self._spec(granularity.shape), "scale": Spec(granularity.scale_shape, _FLOAT32)}
+        return specs if self.symmetric else specs | {"zero_point": self._spec(granularity.scale_shape)}
 
-    def encode(self, values: Array, sharing: Sharing, scale: ArrayLike | None, zero_point: ArrayLike | None) -> Parts:
+    def encode(
+        self, values: Array, granularity: Granularity, scale: ArrayLike | None, zero_point: ArrayLike | None
+    ) -> Parts:
         if zero_point is None:
             zero_point = self.grid.middle if self.symmetric else 0
-        grid = self._grid(values, sharing, scale, zero_point)
-        data = np.empty(*self._spec(sharing.shape))
+        grid = self._grid(values, granularity, scale, zero_point)
+        data = np.empty(*self._spec(granularity.shape))
         for span, piece in pieces(values):
-            codes = run_op("encode_integers", piece, grid, work=values.size, start=span.start, run=sharing.run)
+            codes = run_op("encode_integers", piece, grid, work=values.size, start=span.start, run=granularity.run)
             data.reshape(-1)[self._stored_span(span)] = self.packed(codes)
-        parts = {"data": data, "scale": grid[0].reshape(sharing.scale_shape).copy()}
+        parts = {"data": data, "scale": grid[0].reshape(granularity.scale_shape).copy()}
         if not self.symmetric:
-            parts["zero_point"] = self.packed(grid[1].astype(np.int32).reshape(sharing.scale_shape))
+            parts["zero_point"] = self.packed(grid[1].astype(np.int32).reshape(granularity.scale_shape))
         return parts
 
-    def decode(self, parts: Parts, sharing: Sharing) -> Iterator[tuple[slice, Array]]:
-        zero_point = self.zero_point(parts, sharing).astype(np.float32)
-        for span in spans(sharing.size):
+    def decode(self, parts: Parts, granularity: Granularity) -> Iterator[tuple[slice, Array]]:
+        zero_point = self.zero_point(parts, granularity).astype(np.float32)
+        for span in spans(granularity.size):
             codes = self._unpacked(parts["data"].reshape(-1)[self._stored_span(span)], (span.stop - span.start,))
-            yield span, _scaled(codes - sharing.spread(zero_point, span), sharing.spread(parts["scale"], span))
+            yield span, _scaled(codes - granularity.spread(zero_point, span), granularity.spread(parts["scale"], span))
 
     def _fake_rows(self, rows: Tensor, on: Tensor) -> Tensor:
         return call("fake_quantize", rows, self._live_grid(rows, on), axes=(0, 1))
 
-    def codes(self, parts: Parts, sharing: Sharing) -> Array:
-        return self._unpacked(parts["data"], sharing.shape)
+    def codes(self, parts: Parts, granularity: Granularity) -> Array:
+        return self._unpacked(parts["data"], granularity.shape)
 
-    def zero_point(self, parts: Parts, sharing: Sharing) -> Array:
+    def zero_point(self, parts: Parts, granularity: Granularity) -> Array:
         if self.symmetric:
-            return np.full(sharing.scale_shape, self.grid.middle, np.int32)
-        return self._unpacked(parts["zero_point"], sharing.scale_shape).astype(np.int32)
+            return np.full(granularity.scale_shape, self.grid.middle, np.int32)
+        return self._unpacked(parts["zero_point"], granularity.scale_shape).astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -206,29 +212,31 @@ class FloatFormat(Format):
         largest = int(FLOAT_FORMATS[self.name].largest)
         return -largest, largest
 
-    def specs(self, sharing: Sharing) -> dict[str, Spec]:
-        specs = {"data": Spec(sharing.shape, numpy_dtype(self.dtype_name))}
-        return specs | {"scale": Spec(sharing.scale_shape, _FLOAT32)} if self.has_scales else specs
+    def specs(self, granularity: Granularity) -> dict[str, Spec]:
+        specs = {"data": Spec(granularity.shape, numpy_dtype(self.dtype_name))}
+        return specs | {"scale": Spec(granularity.scale_shape, _FLOAT32)} if self.has_scales else specs
 
     @np.errstate(over="ignore", invalid="ignore")
-    def encode(self, values: Array, sharing: Sharing, scale: ArrayLike | None, zero_point: ArrayLike | None) -> Parts:
-        parts = {"data": np.empty(sharing.shape, numpy_dtype(self.dtype_name))}
+    def encode(
+        self, values: Array, granularity: Granularity, scale: ArrayLike | None, zero_point: ArrayLike | None
+    ) -> Parts:
+        parts = {"data": np.empty(granularity.shape, numpy_dtype(self.dtype_name))}
         flat, largest = parts["data"].reshape(-1), FLOAT_FORMATS[self.name].largest
         if self.has_scales:
-            parts["scale"] = self._grid(values, sharing, scale, 0)[0].reshape(sharing.scale_shape).copy()
+            parts["scale"] = self._grid(values, granularity, scale, 0)[0].reshape(granularity.scale_shape).copy()
         elif not values.size:
             _refuse(values)
         for span, piece in pieces(values):
             if self.has_scales:
-                piece = np.clip(piece / sharing.spread(parts["scale"], span), -largest, largest)
+                piece = np.clip(piece / granularity.spread(parts["scale"], span), -largest, largest)
             flat[span] = piece
             if not np.isfinite((peak := np.abs(piece).max()).astype(flat.dtype)):
                 _refuse(values, f"{peak:.6g} overflows {self.name}, which ends at {largest:.6g}.")
         return parts
 
-    def decode(self, parts: Parts, sharing: Sharing) -> Iterator[tuple[slice, Array]]:
+    def decode(self, parts: Parts, granularity: Granularity) -> Iterator[tuple[slice, Array]]:
         for span, piece in pieces(parts["data"]):
-            yield span, _scaled(piece, sharing.spread(parts["scale"], span)) if self.has_scales else piece
+            yield span, _scaled(piece, granularity.spread(parts["scale"], span)) if self.has_scales else piece
 
     def _fake_rows(self, rows: Tensor, on: Tensor) -> Tensor:
         grid = self._live_grid(rows, on) if self.has_scales else None
@@ -247,26 +255,28 @@ class BlockFormat(Format):
     def limits(self) -> tuple[int, int]:
         return (-127, 127) if self.bits == 8 else (0, 2**self.bits - 1)
 
-    def sharing(self, shape: tuple[int, ...], axis: int | None, group_size: int | None) -> Sharing:
-        super().sharing(shape, axis, None if group_size == BLOCK else group_size)
+    def granularity(self, shape: tuple[int, ...], axis: int | None, group_size: int | None) -> Granularity:
+        super().granularity(shape, axis, None if group_size == BLOCK else group_size)
         require_rows(shape, BLOCK, f"{self.name} blocks")
-        return Sharing(shape, None, BLOCK)
+        return Granularity(shape, None, BLOCK)
 
     def _stored_span(self, span: slice) -> slice:
         return slice(span.start // BLOCK * self.layout.nbytes, span.stop // BLOCK * self.layout.nbytes)
 
-    def specs(self, sharing: Sharing) -> dict[str, Spec]:
-        *rows, blocks = sharing.scale_shape
+    def specs(self, granularity: Granularity) -> dict[str, Spec]:
+        *rows, blocks = granularity.scale_shape
         return {"data": Spec((*rows, blocks * self.layout.nbytes), _BYTE)}
 
-    def encode(self, values: Array, sharing: Sharing, scale: ArrayLike | None, zero_point: ArrayLike | None) -> Parts:
+    def encode(
+        self, values: Array, granularity: Granularity, scale: ArrayLike | None, zero_point: ArrayLike | None
+    ) -> Parts:
         if not values.size:
             _refuse(values)
         encode = functools.partial(run_op, "encode_blocks", work=values.size, format=self.name)
         if values.dtype == np.float32 or values.dtype.name == "bfloat16":  # which the op reads as they are
             data = encode(np.require(values, requirements=["C", "A"]))
         else:
-            data = np.empty(*self.specs(sharing)["data"])
+            data = np.empty(*self.specs(granularity)["data"])
             for span, piece in pieces(values):
                 data.reshape(-1)[self._stored_span(span)] = encode(piece)
         if not np.isfinite(block_header(data, self.layout)[0]).all():
@@ -275,22 +285,22 @@ class BlockFormat(Format):
             _refuse(values, f"With values up to {peak:.6g}, a {self.name} block's {kept} overflows float16.")
         return {"data": data}
 
-    def decode(self, parts: Parts, sharing: Sharing) -> Iterator[tuple[slice, Array]]:
-        for span in spans(sharing.size):
+    def decode(self, parts: Parts, granularity: Granularity) -> Iterator[tuple[slice, Array]]:
+        for span in spans(granularity.size):
             blocks = parts["data"].reshape(-1)[self._stored_span(span)]
-            yield span, run_op("decode_blocks", blocks, work=sharing.size, format=self.name)
+            yield span, run_op("decode_blocks", blocks, work=granularity.size, format=self.name)
 
     def _fake_rows(self, rows: Tensor, on: Tensor) -> Tensor:
         return call("fake_blocks", rows, on, format=self.name)
 
-    def codes(self, parts: Parts, sharing: Sharing) -> Array:
-        return stored_codes(parts["data"], self.layout).reshape(sharing.shape)
+    def codes(self, parts: Parts, granularity: Granularity) -> Array:
+        return stored_codes(parts["data"], self.layout).reshape(granularity.shape)
 
-    def scale(self, parts: Parts, sharing: Sharing) -> Array:
-        return block_header(parts["data"], self.layout)[0].astype(np.float32).reshape(sharing.scale_shape)
+    def scale(self, parts: Parts, granularity: Granularity) -> Array:
+        return block_header(parts["data"], self.layout)[0].astype(np.float32).reshape(granularity.scale_shape)
 
-    def zero_point(self, parts: Parts, sharing: Sharing) -> Array:
-        return np.full(sharing.scale_shape, self.layout.zero_point, np.int32)
+    def zero_point(self, parts: Parts, granularity: Granularity) -> Array:
+        return np.full(granularity.scale_shape, self.layout.zero_point, np.int32)
 
 
 def integer_format(bits: int, signed: bool, symmetric: bool) -> IntegerFormat:

@@ -54,7 +54,7 @@ def require_rows(shape: Shape, size: int, what: str) -> None:
 
 
 @dataclass(frozen=True)
-class Sharing:
+class Granularity:
     """One scale for the array, one for each index of `axis`, or one for each `group_size` values of a row."""
 
     shape: Shape

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from minqat.core.errors import MinqatError, suggest
 from minqat.core.op import Array, Shape
 from minqat.formats.format import Format, IntegerFormat, Parts, find_format, integer_format
-from minqat.formats.granularity import Sharing
+from minqat.formats.granularity import Granularity
 from minqat.io import safetensors
 from minqat.io.files import PathLike, replacing
 from minqat.io.safetensors import Stored
@@ -29,10 +29,10 @@ class QuantizedTensor:
     `scale` and `zero_point` are scalars, vectors along `axis`, or have an entry for each group of each row.
     """
 
-    def __init__(self, codec: Format, sharing: Sharing, parts: Parts) -> None:
-        self._codec, self._sharing, self._parts = codec, sharing, parts
+    def __init__(self, codec: Format, granularity: Granularity, parts: Parts) -> None:
+        self._codec, self._granularity, self._parts = codec, granularity, parts
         self.format, self.bits, (self.qmin, self.qmax) = codec.name, codec.bits, codec.limits
-        self.shape, self.axis, self.group_size = sharing.shape, sharing.axis, sharing.group_size
+        self.shape, self.axis, self.group_size = granularity.shape, granularity.axis, granularity.group_size
 
     @property
     def data(self) -> Array:
@@ -41,15 +41,15 @@ class QuantizedTensor:
 
     @property
     def codes(self) -> Array:
-        return self._codec.codes(self._parts, self._sharing)
+        return self._codec.codes(self._parts, self._granularity)
 
     @property
     def scale(self) -> Array:
-        return self._codec.scale(self._parts, self._sharing)
+        return self._codec.scale(self._parts, self._granularity)
 
     @property
     def zero_point(self) -> Array:
-        return self._codec.zero_point(self._parts, self._sharing)
+        return self._codec.zero_point(self._parts, self._granularity)
 
     @property
     def symmetric(self) -> bool:
@@ -61,8 +61,8 @@ class QuantizedTensor:
         """Integers with their axes reversed. The scales follow their axis."""
         if not isinstance(self._codec, IntegerFormat) or self.group_size is not None:
             raise MinqatError(f"{self} cannot be transposed. Integers with a scale for each tensor or channel can.")
-        sharing = Sharing(self.shape[::-1], None if self.axis is None else len(self.shape) - 1 - self.axis)
-        return with_codes(QuantizedTensor(self._codec, sharing, self._parts), self.codes.T)
+        granularity = Granularity(self.shape[::-1], None if self.axis is None else len(self.shape) - 1 - self.axis)
+        return with_codes(QuantizedTensor(self._codec, granularity, self._parts), self.codes.T)
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +72,7 @@ class QuantizedTensor:
     @property
     def compression_ratio(self) -> float:
         """The size in float32 over `nbytes`."""
-        return 4 * self._sharing.size / self.nbytes if self.nbytes else 1.0
+        return 4 * self._granularity.size / self.nbytes if self.nbytes else 1.0
 
     def dequantize(self) -> Array:
         """The values, in float32."""
@@ -104,22 +104,22 @@ class QuantizedTensor:
             return found[name].quantized(name)
 
     def __repr__(self) -> str:
-        sharing = f", axis={self.axis}" if self.axis is not None else f", group_size={self.group_size}"
-        sharing = "" if self._sharing.scale_shape == () else sharing
+        granularity = f", axis={self.axis}" if self.axis is not None else f", group_size={self.group_size}"
+        granularity = "" if self._granularity.scale_shape == () else granularity
         kind = self.format if self.symmetric or not self._codec.has_scales else f"affine {self.format}"
-        return f"QuantizedTensor({kind}, shape={self.shape}{sharing}, nbytes={self.nbytes})"
+        return f"QuantizedTensor({kind}, shape={self.shape}{granularity}, nbytes={self.nbytes})"
 
 
 def decoded(tensor: QuantizedTensor) -> Iterator[tuple[slice, Array]]:
     """`dequantize`, a piece at a time."""
-    return tensor._codec.decode(tensor._parts, tensor._sharing)
+    return tensor._codec.decode(tensor._parts, tensor._granularity)
 
 
 def with_codes(tensor: QuantizedTensor, codes: Array) -> QuantizedTensor:
     """Other codes on the same integer grids."""
     assert isinstance(tensor._codec, IntegerFormat)
     return QuantizedTensor(
-        tensor._codec, tensor._sharing, tensor._parts | {"data": tensor._codec.packed(codes.astype(np.int32))}
+        tensor._codec, tensor._granularity, tensor._parts | {"data": tensor._codec.packed(codes.astype(np.int32))}
     )
 
 
@@ -147,20 +147,20 @@ class Entry(NamedTuple):
         return sum(part.nbytes for part in self.parts.values())
 
     def quantized(self, name: str) -> QuantizedTensor:
-        codec, sharing = _layout(self.description or {"format": self.format, "shape": self.shape})
-        tensor = QuantizedTensor(codec, sharing, {role: part.read() for role, part in self.parts.items()})
+        codec, granularity = _layout(self.description or {"format": self.format, "shape": self.shape})
+        tensor = QuantizedTensor(codec, granularity, {role: part.read() for role, part in self.parts.items()})
         if not np.isfinite(tensor.scale).all() or (codec.has_scales and not (tensor.scale > 0).all()):
             raise MinqatError(f"The tensor {name!r} is damaged: it has a scale that {codec.name} cannot have.")
         return tensor
 
 
-def _layout(description: Mapping[str, Any]) -> tuple[Format, Sharing]:
+def _layout(description: Mapping[str, Any]) -> tuple[Format, Granularity]:
     codec, shape = find_format(description["format"]), tuple(description["shape"])
     if not all(type(size) is int and size >= 0 for size in shape):
         raise MinqatError(f"{shape} is not a shape.")
     if isinstance(codec, IntegerFormat):
         codec = integer_format(codec.bits, codec.grid.signed, description["symmetric"])
-    return codec, codec.sharing(shape, description.get("axis"), description.get("group_size"))
+    return codec, codec.granularity(shape, description.get("axis"), description.get("group_size"))
 
 
 def shelve(tensor: QuantizedTensor, scratch: BinaryIO) -> Entry:
@@ -202,9 +202,9 @@ def open_checkpoint(path: PathLike) -> Iterator[tuple[dict[str, Entry], dict[str
             if index is not None and index["version"] != VERSION:
                 raise MinqatError(f"its format version is {index['version']}, not {VERSION}. Upgrade minqat.")
             for name, description in index["tensors"].items() if index else ():
-                codec, sharing = _layout(description)
+                codec, granularity = _layout(description)
                 parts = {}
-                for role, spec in codec.specs(sharing).items():
+                for role, spec in codec.specs(granularity).items():
                     part = parts[role] = tensors[key := _part_name(name, role)]
                     if (part.shape, safetensors.numpy_dtype(part.dtype)) != spec:
                         raise MinqatError(f"{key!r} must be {spec.dtype} of shape {spec.shape}.")

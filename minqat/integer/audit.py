@@ -14,7 +14,7 @@ from minqat.core.tape import Node
 from minqat.integer.fixed_point import Grid
 from minqat.integer.lowering import lower
 from minqat.integer.model import IntegerModel
-from minqat.ops.rounding import PER_TENSOR, along, snap
+from minqat.ops.rounding import PER_TENSOR, along, fake_quant
 from minqat.quant.prepare import Prepared, evaluating
 
 
@@ -72,7 +72,7 @@ def audit(model: Prepared, inputs: Sequence[Array]) -> list[SiteAudit]:
             actual = lowering.grid(value).dequantize(codes[value])
             steps = np.rint(np.abs(actual.astype(np.float64) - results[index]) / rows[0])
             powers = [float(np.square(x, dtype=np.float64).mean()) for x in (in_float[key], in_float[key] - actual)]
-            figures = 1 - float(snap(before, rows)[1].mean()), int(steps.max()), float(np.mean(steps > 0))
+            figures = 1 - float(fake_quant(before, rows)[1].mean()), int(steps.max()), float(np.mean(steps > 0))
             sites.append(SiteAudit(name, lowering.grid_of(node[at]), powers[0], powers[1], *figures, in_float[key]))
             results[index] = actual
 

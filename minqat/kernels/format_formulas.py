@@ -14,7 +14,7 @@ def round_float(x: Real, epsilon: Real, smallest_normal: Real, largest: Real) ->
 
 
 @inline
-def snap_float(x: Real, scale: Real, epsilon: Real, smallest_normal: Real, largest: Real) -> tuple[Real, Any]:
+def fake_quant_float(x: Real, scale: Real, epsilon: Real, smallest_normal: Real, largest: Real) -> tuple[Real, Any]:
     """Fake quantization to such a format, and whether the value fitted."""
     rounded = round_float(x / scale, epsilon, smallest_normal, largest)
     clamped = minimum(largest, maximum(-largest, rounded))

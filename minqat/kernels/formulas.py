@@ -201,7 +201,7 @@ def _snap_steps(steps: Real, grid: Grid) -> tuple[Real, Any]:
 
 
 @inline
-def snap(x: Real, grid: Grid) -> tuple[Real, Any]:
+def fake_quant(x: Real, grid: Grid) -> tuple[Real, Any]:
     """Fake quantization, and whether the code was in range."""
     if not grid[4]:
         return x, (x == x) | (x != x)
@@ -209,7 +209,7 @@ def snap(x: Real, grid: Grid) -> tuple[Real, Any]:
 
 
 @inline
-def snap_fixed(x: Real, grid: Grid) -> tuple[Real, Any]:
+def fake_quant_fixed(x: Real, grid: Grid) -> tuple[Real, Any]:
     """The same for a format such as Q0.15. Its scale is a power of two, so multiplying gives the division's bits."""
     if not grid[4]:
         return x, (x == x) | (x != x)
@@ -218,7 +218,7 @@ def snap_fixed(x: Real, grid: Grid) -> tuple[Real, Any]:
 
 @inline
 def grid_slopes(x: Real, grid: Grid) -> tuple[Real, Real]:
-    """The straight-through slopes of `snap` by the scale and by the zero point."""
+    """The straight-through slopes of `fake_quant` by the scale and by the zero point."""
     scale, zero_point, qmin, qmax, _ = grid
     exact = x / scale
     code = rint(exact) + zero_point
@@ -259,30 +259,30 @@ def learned_grid(stretch: Real, slide: Real, start: Grid, floor: Real, symmetric
 
 @inline
 def glu(value: Real, gate: Real, grid: Grid) -> Real:
-    return value * snap_fixed(sigmoid(gate), grid)[0]
+    return value * fake_quant_fixed(sigmoid(gate), grid)[0]
 
 
 @inline
 def glu_backward(g: Real, value: Real, gate: Real, grid: Grid) -> tuple[Real, Real]:
     opening = sigmoid(gate)
-    rounded, inside = snap_fixed(opening, grid)
+    rounded, inside = fake_quant_fixed(opening, grid)
     return g * rounded, where(inside, g * value * opening * (ONE - opening), ZERO)
 
 
 @inline
 def sigmoid_gate(x: Real, entering: Grid, leaving: Grid) -> tuple[Real, Real]:
     """A sigmoid between two roundings, and its straight-through slope."""
-    x, x_inside = snap_fixed(x, entering)
+    x, x_inside = fake_quant_fixed(x, entering)
     y = sigmoid(x)
-    rounded, y_inside = snap_fixed(y, leaving)
+    rounded, y_inside = fake_quant_fixed(y, leaving)
     return rounded, where(x_inside & y_inside, y * (ONE - y), ZERO)
 
 
 @inline
 def tanh_gate(x: Real, entering: Grid, leaving: Grid) -> tuple[Real, Real]:
-    x, x_inside = snap_fixed(x, entering)
+    x, x_inside = fake_quant_fixed(x, entering)
     y = tanh(x)
-    rounded, y_inside = snap_fixed(y, leaving)
+    rounded, y_inside = fake_quant_fixed(y, leaving)
     return rounded, where(x_inside & y_inside, ONE - y * y, ZERO)
 
 
@@ -315,11 +315,11 @@ def adam(weight: Real, mean: Real, square: Real, g: Real, settings: Any) -> tupl
 def lstm_step(gates: Any, cell: Real, grids: Any) -> tuple[Real, Real, Real, Real]:
     """From the four raw gates and the last cell: the cell and the hidden state, each before and after rounding."""
     entering, leaving, cell_grid, hidden_grid = grids
-    admit, forget = sigmoid_gate(gates[0], entering, leaving)[0], sigmoid_gate(gates[1], entering, leaving)[0]
-    raw_cell = fma(forget, cell, admit * tanh_gate(gates[2], entering, leaving)[0])
-    cell = snap(raw_cell, cell_grid)[0]
+    input_gate, forget_gate = sigmoid_gate(gates[0], entering, leaving)[0], sigmoid_gate(gates[1], entering, leaving)[0]
+    raw_cell = fma(forget_gate, cell, input_gate * tanh_gate(gates[2], entering, leaving)[0])
+    cell = fake_quant(raw_cell, cell_grid)[0]
     raw_hidden = sigmoid_gate(gates[3], entering, leaving)[0] * tanh_gate(cell, entering, leaving)[0]
-    return raw_cell, cell, raw_hidden, snap(raw_hidden, hidden_grid)[0]
+    return raw_cell, cell, raw_hidden, fake_quant(raw_hidden, hidden_grid)[0]
 
 
 @inline
@@ -328,18 +328,18 @@ def lstm_step_backward(
 ) -> tuple[Any, Real]:
     """The gradients of the four raw gates, and of the previous cell."""
     entering, leaving, cell_grid, hidden_grid = grids
-    admit, admit_slope = sigmoid_gate(gates[0], entering, leaving)
-    forget, forget_slope = sigmoid_gate(gates[1], entering, leaving)
+    input_gate, input_gate_slope = sigmoid_gate(gates[0], entering, leaving)
+    forget_gate, forget_gate_slope = sigmoid_gate(gates[1], entering, leaving)
     candidate, candidate_slope = tanh_gate(gates[2], entering, leaving)
-    reveal, reveal_slope = sigmoid_gate(gates[3], entering, leaving)
-    cell, cell_inside = snap(raw_cell, cell_grid)
+    output_gate, output_gate_slope = sigmoid_gate(gates[3], entering, leaving)
+    cell, cell_inside = fake_quant(raw_cell, cell_grid)
     squashed, squashed_slope = tanh_gate(cell, entering, leaving)
-    d_hidden = where(snap(raw_hidden, hidden_grid)[1], d_hidden, ZERO)
-    d_cell = where(cell_inside, fma(d_hidden * reveal, squashed_slope, d_cell), ZERO)
+    d_hidden = where(fake_quant(raw_hidden, hidden_grid)[1], d_hidden, ZERO)
+    d_cell = where(cell_inside, fma(d_hidden * output_gate, squashed_slope, d_cell), ZERO)
     d_gates = (
-        d_cell * candidate * admit_slope,
-        d_cell * previous * forget_slope,
-        d_cell * admit * candidate_slope,
-        d_hidden * squashed * reveal_slope,
+        d_cell * candidate * input_gate_slope,
+        d_cell * previous * forget_gate_slope,
+        d_cell * input_gate * candidate_slope,
+        d_hidden * squashed * output_gate_slope,
     )
-    return d_gates, d_cell * forget
+    return d_gates, d_cell * forget_gate

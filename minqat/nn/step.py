@@ -58,7 +58,7 @@ class TrainStep(Plan):
             raise MinqatError(f"The loss function must return one number as a tensor, not {loss!r}.")
 
         def summed(share: Tensor) -> Tensor:
-            return call("pool", share, how="add") if graph.is_batched(share) else share * count
+            return call("all_reduce", share, how="add") if graph.is_batched(share) else share * count
 
         # Each micro-batch goes back only as far as the tensors that all of them share, such as the quantized
         # weights. The rest of the way is walked once, with the sum.

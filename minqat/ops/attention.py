@@ -10,7 +10,7 @@ from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call_all
 from minqat.ops.common import normal, real, require, require_shape
 from minqat.ops.normalize import softmax, softmax_backward
-from minqat.ops.rounding import sample_grid, snap
+from minqat.ops.rounding import fake_quant, sample_grid
 
 
 def split_heads(x: Array, heads: int) -> Array:
@@ -34,7 +34,7 @@ def attention(
     q, k = split_heads(query, heads), split_heads(key, heads)
     scores = q @ k.swapaxes(2, 3) / math.sqrt(q.shape[-1])
     probabilities = softmax(np.where(visible(query.shape[1], key.shape[1], causal), scores, -np.inf))
-    mixed = snap(probabilities, grid)[0] @ split_heads(value, 1 if shared_value else heads)
+    mixed = fake_quant(probabilities, grid)[0] @ split_heads(value, 1 if shared_value else heads)
     return mixed.mean(1) if shared_value else join_heads(mixed), probabilities
 
 
@@ -52,7 +52,7 @@ def attention_backward(
     q, k = split_heads(query, heads), split_heads(key, heads)
     v = split_heads(value, 1 if shared_value else heads)
     d_mixed = g[:, None] / heads if shared_value else split_heads(g, heads)
-    rounded, inside = snap(probabilities, grid)
+    rounded, inside = fake_quant(probabilities, grid)
     d_value = rounded.swapaxes(2, 3) @ d_mixed
     d_scores = softmax_backward(d_mixed @ v.swapaxes(2, 3) * inside, probabilities) / math.sqrt(q.shape[-1])
     return (

@@ -9,7 +9,7 @@ from minqat.core.op import Array, Gradients, Role, Sample, Site, Spec, define
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call, call_all
 from minqat.ops.common import like_first, normal, real, require_shape
-from minqat.ops.rounding import sample_grid, snap
+from minqat.ops.rounding import fake_quant, sample_grid
 
 _ROLE = Role(grouped_inputs=(0, 1), grouped_result="like inputs")
 
@@ -126,12 +126,12 @@ for _name, _functions in UNARY.items():
 
 
 def glu(value: Array, gate: Array, grid: Array | None) -> Array:
-    return value * snap(sigmoid(gate), grid)[0]
+    return value * fake_quant(sigmoid(gate), grid)[0]
 
 
 def glu_backward(g: Array, value: Array, gate: Array, grid: Array | None) -> tuple[Array, Array]:
     opening = sigmoid(gate)
-    rounded, inside = snap(opening, grid)
+    rounded, inside = fake_quant(opening, grid)
     return g * rounded, g * value * inside * opening * (1 - opening)
 
 

@@ -1,6 +1,6 @@
 """The recurrent part of an LSTM. The input projection does not depend on time, so it is a linear op.
 
-Gates are in PyTorch's order: input, forget, candidate, output. The four grids are those of the values that
+Gates are in PyTorch's order: input, forget_gate, candidate, output. The four grids are those of the values that
 enter a sigmoid or tanh, those that leave one, the cell, and the hidden state. Each serves all time steps.
 """
 
@@ -13,7 +13,7 @@ from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call, call_all
 from minqat.ops.common import normal, real, require, require_shape
 from minqat.ops.elementwise import UNARY
-from minqat.ops.rounding import PER_TENSOR, sample_grid, snap
+from minqat.ops.rounding import PER_TENSOR, fake_quant, sample_grid
 
 _GATE_FUNCTIONS = ("sigmoid", "sigmoid", "tanh", "sigmoid")
 
@@ -21,8 +21,8 @@ _GATE_FUNCTIONS = ("sigmoid", "sigmoid", "tanh", "sigmoid")
 def _squash(name: str, x: Array, entering: Array | None, leaving: Array | None) -> tuple[Array, Array]:
     """A sigmoid or tanh between two roundings, and its straight-through slope."""
     function, derivative = UNARY[name]
-    x, x_inside = snap(x, entering)
-    y, y_inside = snap(function(x), leaving)
+    x, x_inside = fake_quant(x, entering)
+    y, y_inside = fake_quant(function(x), leaving)
     return y, derivative(x) * (x_inside & y_inside)
 
 
@@ -40,11 +40,11 @@ def lstm(
     steps = []
     for step in range(projected.shape[1]):
         raw_gates = projected[:, step] + hidden @ weight.T
-        admit, forget, candidate, reveal = (gate for gate, _ in _gates(raw_gates, entering, leaving))
-        raw_cell = forget * cell + admit * candidate
-        cell = snap(raw_cell, cell_grid)[0]
-        raw_hidden = reveal * _squash("tanh", cell, entering, leaving)[0]
-        hidden = snap(raw_hidden, hidden_grid)[0]
+        input_gate, forget_gate, candidate, output_gate = (gate for gate, _ in _gates(raw_gates, entering, leaving))
+        raw_cell = forget_gate * cell + input_gate * candidate
+        cell = fake_quant(raw_cell, cell_grid)[0]
+        raw_hidden = output_gate * _squash("tanh", cell, entering, leaving)[0]
+        hidden = fake_quant(raw_hidden, hidden_grid)[0]
         steps.append((hidden, raw_gates, raw_cell, raw_hidden))
     hiddens, *raw = (np.stack(values, 1) for values in zip(*steps))
     return hiddens, cell, *raw
@@ -62,21 +62,21 @@ def lstm_backward(
 ) -> tuple[Array, ...]:
     """The gradients of the gates, of the first hidden state and cell, and of every rounded hidden state."""
     entering, leaving, cell_grid, hidden_grid = grids
-    cells, cell_inside = snap(raw_cells, cell_grid)
-    hidden_inside = snap(raw_hiddens, hidden_grid)[1]
+    cells, cell_inside = fake_quant(raw_cells, cell_grid)
+    hidden_inside = fake_quant(raw_hiddens, hidden_grid)[1]
     zeros = np.zeros_like(cells[:, 0])
     d_gates, d_hiddens = np.empty_like(raw_gates), np.empty_like(cells)
     d_hidden, d_cell = zeros, zeros if g_cell is None else g_cell
     for step in reversed(range(cells.shape[1])):
-        (admit, forget, candidate, reveal), slopes = zip(*_gates(raw_gates[:, step], entering, leaving))
+        (input_gate, forget_gate, candidate, output_gate), slopes = zip(*_gates(raw_gates[:, step], entering, leaving))
         squashed, squashed_slope = _squash("tanh", cells[:, step], entering, leaving)
         previous = cells[:, step - 1] if step else zeros if first_cell is None else first_cell
         d_hiddens[:, step] = d_hidden if g is None else d_hidden + g[:, step]
         d_raw = d_hiddens[:, step] * hidden_inside[:, step]
-        d_cell = (d_cell + d_raw * reveal * squashed_slope) * cell_inside[:, step]
-        by_gate = (d_cell * candidate, d_cell * previous, d_cell * admit, d_raw * squashed)
+        d_cell = (d_cell + d_raw * output_gate * squashed_slope) * cell_inside[:, step]
+        by_gate = (d_cell * candidate, d_cell * previous, d_cell * input_gate, d_raw * squashed)
         d_gates[:, step] = np.concatenate([d * slope for d, slope in zip(by_gate, slopes)], -1)
-        d_hidden, d_cell = d_gates[:, step] @ weight, d_cell * forget
+        d_hidden, d_cell = d_gates[:, step] @ weight, d_cell * forget_gate
     return d_gates, d_hidden, d_cell, d_hiddens
 
 

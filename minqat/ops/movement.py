@@ -159,7 +159,7 @@ def _infer_move(x: Spec, *, device: Device) -> Spec:
     return Spec(x.shape, np.dtype(np.float32) if x.dtype.kind == "f" and device.kind != "numpy" else x.dtype)
 
 
-# The engine itself carries out these two: `move` in eager code, and `pool` between micro-batches.
+# The engine itself carries out these two: `move` in eager code, and `all_reduce` between micro-batches.
 define(
     "move",
     lambda x, device: x,
@@ -167,4 +167,4 @@ define(
     gradient=lambda node, g: [g.to(node[0].device)],
     samples=lambda rng: [],
 )
-define("pool", lambda x, how: x, infer=lambda x, how: x, samples=lambda rng: [])
+define("all_reduce", lambda x, how: x, infer=lambda x, how: x, samples=lambda rng: [])

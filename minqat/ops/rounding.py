@@ -28,7 +28,7 @@ def codes_of(x: Array, scale: ArrayLike, zero_point: ArrayLike) -> Array:
     return np.rint(x / scale) + zero_point
 
 
-def snap(x: Array, grid: Array | None) -> tuple[Array, Array]:
+def fake_quant(x: Array, grid: Array | None) -> tuple[Array, Array]:
     """Quantize and dequantize `x`. Also returns where its code was within range."""
     if grid is None:
         return x, np.ones(x.shape, bool)
@@ -40,7 +40,7 @@ def snap(x: Array, grid: Array | None) -> tuple[Array, Array]:
 
 def fake_quantize(x: Array, grid: Array, *, axes: AxisRange) -> tuple[Array, Array]:
     """The op's reference. Its second result, where the code was in range, is saved for the gradient."""
-    return snap(x, along(grid, x.shape, axes))
+    return fake_quant(x, along(grid, x.shape, axes))
 
 
 def fake_quantize_gradient(node: Node, g: Tensor) -> Gradients:

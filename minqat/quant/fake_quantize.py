@@ -282,7 +282,7 @@ class FormatQuantizer(_Switched):
 
     def __init__(self, codec: Format, shape: Shape, channel_axes: int, group_size: int | None) -> None:
         super().__init__()
-        self._codec, group_size = codec, codec.sharing(shape, None, group_size).group_size
+        self._codec, group_size = codec, codec.granularity(shape, None, group_size).group_size
         self._run = group_size or math.prod(shape[channel_axes:])
         self.format = f"{codec.name} with a scale for each {self._run}" if codec.has_scales else codec.name
 

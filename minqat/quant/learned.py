@@ -18,7 +18,7 @@ from minqat.core.op import Array
 from minqat.core.tensor import State, Tensor, call_all
 from minqat.formats.qparams import Codes, grid_rows
 from minqat.ops.ranges import learned_grids
-from minqat.ops.rounding import snap
+from minqat.ops.rounding import fake_quant
 from minqat.quant.fake_quantize import FakeQuantize, WeightQuantizer
 
 # Adam moves any parameter by about the learning rate a step. That is a few percent of a typical weight, and
@@ -116,5 +116,5 @@ def least_error_grid(rows: Array, codes: Codes) -> Array:
     low, high = rows.min(1), rows.max(1)
     fits = [codes.fit(low * share, high * share) for share in np.geomspace(1, 0.1, 48)]
     grids = np.array([grid_rows(*fit, codes.qmin, codes.qmax) for fit in fits])
-    errors = [np.square(rows.T - snap(rows.T, grid)[0]).sum(0) for grid in grids]
+    errors = [np.square(rows.T - fake_quant(rows.T, grid)[0]).sum(0) for grid in grids]
     return grids[np.argmin(errors, 0), :2, np.arange(len(rows))].T

@@ -13,7 +13,7 @@ from minqat.core.op import Array, Spec
 from minqat.core.tape import context
 from minqat.core.tensor import Operand, State, Tensor, call
 from minqat.formats.format import Format, IntegerFormat, chosen_format, find_format, flaw, integer_format
-from minqat.formats.granularity import KERNEL_WORTH, Sharing
+from minqat.formats.granularity import KERNEL_WORTH, Granularity
 from minqat.formats.qparams import axis_range, for_channels, grid_rows
 from minqat.formats.tensor import QuantizedTensor
 from minqat.nn.functional import concat
@@ -49,8 +49,8 @@ def quantize(
             codec = integer_format(codec.bits, codec.grid.signed, symmetric=False)
     if scale is not None and not codec.has_scales:
         raise MinqatError(f"{codec.name} takes no scale. Integers and float8 do.")
-    sharing = codec.sharing(values.shape, axis, group_size)
-    return QuantizedTensor(codec, sharing, codec.encode(values, sharing, scale, zero_point))
+    granularity = codec.granularity(values.shape, axis, group_size)
+    return QuantizedTensor(codec, granularity, codec.encode(values, granularity, scale, zero_point))
 
 
 class Verdict(NamedTuple):
@@ -73,7 +73,7 @@ def can_quantize(
     codec = find_format("int8" if format is None else format)
     try:
         values = real_array(array)
-        _require_fit(values, codec, codec.sharing(values.shape, axis, group_size))
+        _require_fit(values, codec, codec.granularity(values.shape, axis, group_size))
     except MinqatError as error:
         return Verdict(False, str(error))
     if values.min() == values.max():
@@ -81,9 +81,9 @@ def can_quantize(
     return Verdict(True)
 
 
-def _require_fit(values: Array, codec: Format, sharing: Sharing) -> None:
+def _require_fit(values: Array, codec: Format, granularity: Granularity) -> None:
     if not codec.has_scales:  # with nothing to scale it down, a value can overflow
-        codec.encode(values, sharing, None, None)
+        codec.encode(values, granularity, None, None)
     elif reason := flaw(values):
         raise MinqatError(reason)
 
@@ -149,17 +149,17 @@ def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
 def _fitted(x: Any, codec: Format, axis: int | None, group_size: int | None) -> Any:
     if not isinstance(x, Tensor):
         values = real_array(x)
-        sharing = codec.sharing(values.shape, axis, group_size)
-        stored = QuantizedTensor(codec, sharing, codec.encode(values, sharing, None, None))
+        granularity = codec.granularity(values.shape, axis, group_size)
+        stored = QuantizedTensor(codec, granularity, codec.encode(values, granularity, None, None))
         return _cast(stored.dequantize(), values.dtype)
-    sharing = codec.sharing(x.shape, axis, group_size)
+    granularity = codec.granularity(x.shape, axis, group_size)
     if not x.size or context.graph is None:  # in a graph there are no values to check
-        _require_fit(x.numpy() if x.size else np.empty(0), codec, sharing)
-    if not sharing.axis:
-        return codec.fake(x, sharing.run, State(1))
+        _require_fit(x.numpy() if x.size else np.empty(0), codec, granularity)
+    if not granularity.axis:
+        return codec.fake(x, granularity.run, State(1))
     order = list(range(x.ndim))
-    order[0], order[sharing.axis] = sharing.axis, 0
-    return codec.fake(x.transpose(*order), x.size // sharing.scales, State(1)).transpose(*order)
+    order[0], order[granularity.axis] = granularity.axis, 0
+    return codec.fake(x.transpose(*order), x.size // granularity.scales, State(1)).transpose(*order)
 
 
 def _grid_tensor(x: Tensor, scale: Operand, zero_point: Operand, qmin: int, qmax: int, axis: int | None) -> Tensor:

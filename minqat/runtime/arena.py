@@ -15,7 +15,7 @@ def aligned(nbytes: int) -> int:
 
 def shares_input(node: Node) -> bool:
     """Whether the node's output is its input's memory, with nothing to run."""
-    return node.op.name in ("reshape", "pool")
+    return node.op.name in ("reshape", "all_reduce")
 
 
 class Arena:

@@ -47,7 +47,7 @@ class Ranks:
             )
         return array.reshape(self.size, len(array) // self.size, *array.shape[1:])[self.rank]
 
-    def pool(self, total: Array, how: str) -> Array:
+    def all_reduce(self, total: Array, how: str) -> Array:
         """The ranks' arrays, combined by "add" or "maximum", with the same bits on each."""
         return total
 
@@ -81,7 +81,7 @@ class _MpiRanks(Ranks):
             raise MinqatError("This mpiexec belongs to another MPI library than the one mpi4py loaded. Use that one's.")
         self._on_this_machine = self._world.Split_type(MPI.COMM_TYPE_SHARED).size
 
-    def pool(self, total: Array, how: str) -> Array:
+    def all_reduce(self, total: Array, how: str) -> Array:
         if how == "maximum":  # MPI's own may drop a NaN
             return np.max(self.gather(total), 0)
         # Allreduce does not promise every rank the same rounding.

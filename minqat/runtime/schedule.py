@@ -1,7 +1,7 @@
 """Turn a graph of one micro-batch into kernel calls that process a whole batch.
 
 The nodes fall into three phases. Those that do not depend on the batch run once, *before*: quantizing the
-weights. The *body* runs for each micro-batch, on one of several workers. A `pool` node adds up, or takes
+weights. The *body* runs for each micro-batch, on one of several workers. A `all_reduce` node adds up, or takes
 the maximum of, what the micro-batches give it, and whatever uses its result runs once, *after*.
 """
 
@@ -53,12 +53,12 @@ class Layout:
             batched = any(graph.is_batched(tensor) for tensor in node.operands)
             if split and follows_pool and batched:
                 raise MinqatError(f"{node.name} needs the whole batch at once, so it cannot be split.")
-            if follows_pool or (batched and node.op.name == "pool"):
+            if follows_pool or (batched and node.op.name == "all_reduce"):
                 pooled.update(output.key for output in node.outputs)
             phase = self.body if batched or not split else self.after if follows_pool else self.before
             (self.after if split and node.op.updates else phase).append(node)
         self.body = _pooling_early(self.body) if split else self.body
-        self.pools = [node for node in self.body if split and node.op.name == "pool"]
+        self.pools = [node for node in self.body if split and node.op.name == "all_reduce"]
         read_by_body = [tensor for node in self.body for tensor in node.operands]
         self.shared = Arena(self.before + self.after, [], read_by_body + graph.results(), smallest_reused)
         # Pooling copies a tensor out at once, so its place in the arena is not kept.
@@ -72,9 +72,11 @@ class Layout:
 
 
 def _pooling_early(nodes: Sequence[Node]) -> list[Node]:
-    """Each `pool` straight after the node that feeds it, while that tensor is still in cache."""
+    """Each `all_reduce` straight after the node that feeds it, while that tensor is still in cache."""
     made = {output.key: position for position, node in enumerate(nodes) for output in node.outputs}
-    return sorted(nodes, key=lambda node: made.get((node[0] if node.op.name == "pool" else node.outputs[0]).key, -1))
+    return sorted(
+        nodes, key=lambda node: made.get((node[0] if node.op.name == "all_reduce" else node.outputs[0]).key, -1)
+    )
 
 
 def _bind_memory(nodes: Sequence[Node], arena: Arena, block: Buffer, buffers: Buffers, backend: Backend) -> list[Call]:
@@ -83,7 +85,7 @@ def _bind_memory(nodes: Sequence[Node], arena: Arena, block: Buffer, buffers: Bu
     for node in nodes:
         inputs = [None if t is None else buffers.get(t.key, t.data) for t in node.inputs]
         first = node.outputs[0]
-        if node.op.name == "pool" and first.key in buffers:
+        if node.op.name == "all_reduce" and first.key in buffers:
             total = buffers[first.key]
             calls.append(Call(OPS[node.attrs["how"]], [total, inputs[0]], [total], {}))
         elif shares_input(node):
@@ -181,7 +183,7 @@ class Schedule:
         if self._combine:
             self._combine()
             for (how, _), total in workers[0].totals.items():
-                self.backend.write(total, self._ranks.pool(self.backend.read(total), how))
+                self.backend.write(total, self._ranks.all_reduce(self.backend.read(total), how))
         self._after()
         for tensor in self._updated:
             tensor.touch()

@@ -6,7 +6,7 @@ from minqat.core.device import NUMPY, Call
 from minqat.core.op import OPS, Spec
 
 # The engine carries these out itself, so no device has a kernel for them.
-ENGINE_OPS = {"move", "pool", "reshape"}
+ENGINE_OPS = {"move", "all_reduce", "reshape"}
 KERNEL_OPS = sorted(set(OPS) - ENGINE_OPS)
 GPU_OPS = [name for name in KERNEL_OPS if not OPS[name].host_only]
 GUARD = 256  # bytes on each side of an output, which a kernel must leave alone

@@ -250,7 +250,7 @@ def _lstm(c: Program, step: Step) -> None:
         **grids,
         weight=_weight(step),
         **_typed(step, recurrent_multiplier=np.int32),
-        **dict(zip(("from_input", "kept_first", "kept", "admitted", "to_tanh", "to_hidden"), step["multiplier"])),
+        **dict(zip(("from_input", "kept_first", "kept", "from_candidate", "to_tanh", "to_hidden"), step["multiplier"])),
         **dict(zip(("gate_shift", "cell_shift", "tanh_shift", "hidden_shift"), step["shift"])),
         **{name: _lookup(step[name], Q12) for name in ("sigmoid_table", "tanh_table")},
     )

@@ -131,7 +131,7 @@ typedef struct {
     const mq_grid *projected, *first_hidden, *first_cell, *hidden, *cell;
     mq_weight weight;
     const int32_t *recurrent_multiplier; /* a pair of rows */
-    int32_t from_input, kept_first, kept, admitted, to_tanh, to_hidden;
+    int32_t from_input, kept_first, kept, from_candidate, to_tanh, to_hidden;
     int gate_shift, cell_shift, tanh_shift, hidden_shift;
     mq_lookup sigmoid_table, tanh_table;
 } mq_lstm_layer;
@@ -161,13 +161,13 @@ static inline void mq_lstm_step(const mq_lstm_layer *layer, int first, const int
         gates[i] = mq_squash(is_candidate ? &layer->tanh_table : &layer->sigmoid_table, total, layer->gate_shift);
     }
     for (size_t i = 0; i < width; i++) {
-        const int64_t admit = gates[i], forget = gates[width + i];
-        const int64_t candidate = gates[2 * width + i], reveal = gates[3 * width + i];
-        const int64_t kept = cell ? forget * (cell[i] - cell_zero) * (first ? layer->kept_first : layer->kept) : 0;
-        new_cell[i] = mq_place(kept + admit * candidate * layer->admitted, layer->cell_shift, cell_range);
+        const int64_t input_gate = gates[i], forget_gate = gates[width + i];
+        const int64_t candidate = gates[2 * width + i], output_gate = gates[3 * width + i];
+        const int64_t kept = cell ? forget_gate * (cell[i] - cell_zero) * (first ? layer->kept_first : layer->kept) : 0;
+        new_cell[i] = mq_place(kept + input_gate * candidate * layer->from_candidate, layer->cell_shift, cell_range);
         const int64_t centred = new_cell[i] - cell_range.zero;
         const int64_t squashed = mq_squash(&layer->tanh_table, centred * layer->to_tanh, layer->tanh_shift);
-        new_hidden[i] = mq_place(reveal * squashed * layer->to_hidden, layer->hidden_shift, hidden_range);
+        new_hidden[i] = mq_place(output_gate * squashed * layer->to_hidden, layer->hidden_shift, hidden_range);
     }
 }
 

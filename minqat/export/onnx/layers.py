@@ -205,14 +205,16 @@ def _lstm(g: Builder, step: Step) -> str:
     h, c, x = (g.unique(f"{g.scope}/{name}") for name in ("hidden", "cell", "projected"))
 
     gates = body.rounded(body("Add", x, body("MatMul", h, matrix)), Q12)
-    admit, forget, candidate, reveal = (
+    input_gate, forget_gate, candidate, output_gate = (
         body.rounded(body(op, gate), Q15)
         for op, gate in zip(
             ("Sigmoid", "Sigmoid", "Tanh", "Sigmoid"), body.several("Split", 4, gates, axis=1, num_outputs=4)
         )
     )
-    new_c = body.rounded(body("Add", body("Mul", forget, c), body("Mul", admit, candidate)), cell.grid)
-    new_h = body.rounded(body("Mul", reveal, body.rounded(body("Tanh", body.rounded(new_c, Q12)), Q15)), hiddens.grid)
+    new_c = body.rounded(body("Add", body("Mul", forget_gate, c), body("Mul", input_gate, candidate)), cell.grid)
+    new_h = body.rounded(
+        body("Mul", output_gate, body.rounded(body("Tanh", body.rounded(new_c, Q12)), Q15)), hiddens.grid
+    )
     inputs = [_typed(h, None, width), _typed(c, None, width), _typed(x, None, 4 * width)]
     outputs = [_typed(name, None, width) for name in (new_h, new_c, body("Identity", new_h))]
 

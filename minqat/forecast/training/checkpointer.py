@@ -23,7 +23,7 @@ log = logging.getLogger("minqat")
 _ECHO = 1.0  # seconds in which a signal counts once: `timeout` sends it to the process, and then to its group
 
 
-class Journal:
+class Checkpointer:
     """The trainer writes its progress into `checkpoint`. With no `folder`, nothing is saved."""
 
     def __init__(self, checkpoint: Checkpoint, folder: Path | None, ranks: Ranks) -> None:

@@ -18,8 +18,8 @@ from minqat.forecast.saved import METRICS_FILE, MODEL_FILE, TRAINING_FILE, Train
 from minqat.forecast.scores import central, drift, score
 from minqat.forecast.tables.source import Data
 from minqat.forecast.tft import TFT
-from minqat.forecast.training.checkpointer import Journal
-from minqat.forecast.training.setup import Request, start
+from minqat.forecast.training.checkpointer import Checkpointer
+from minqat.forecast.training.setup import Request, set_up
 from minqat.forecast.training.trainer import Progress, Trainer
 from minqat.integer.lowering import convert
 from minqat.integer.model import IntegerModel
@@ -67,32 +67,34 @@ def train(
     With `mpi`, every rank makes this call and gets the run, and rank 0 alone writes.
     """
     ranks, folder = join(mpi), None if out is None else Path(out)
-    machine = {"device": device, "threads": threads, "max_memory": max_memory}
-    machine = {k: v for k, v in (machine | {"checkpoint_activations": checkpoint_activations}).items() if v is not None}
+    resources = {"device": device, "threads": threads, "max_memory": max_memory}
+    resources = {
+        k: v for k, v in (resources | {"checkpoint_activations": checkpoint_activations}).items() if v is not None
+    }
     options |= {} if target is None else {"target": target}
-    request = Request(data, folder, bits, from_run, float_control, force, resume, checkpoint_every, machine, options)
+    request = Request(data, folder, bits, from_run, float_control, force, resume, checkpoint_every, resources, options)
     with ranks.together():
-        checkpoint, windows = start(request, ranks)
-        journal = Journal(checkpoint, folder, ranks)
-        with journal.catching_signals():
-            results = _train(Trainer(windows, journal, None if ranks.rank else progress))
+        checkpoint, windows = set_up(request, ranks)
+        checkpointer = Checkpointer(checkpoint, folder, ranks)
+        with checkpointer.catching_signals():
+            results = _train(Trainer(windows, checkpointer, None if ranks.rank else progress))
             first, *others = results.values()
             metrics = first.metrics | ({"widths": {name: r.metrics for name, r in results.items()}} if others else {})
             if folder is not None:
                 # A failed run must not pass for a finished one, nor replace one.
-                folder = folder / LAST_GOOD if journal.failure else folder
+                folder = folder / LAST_GOOD if checkpointer.failure else folder
                 ranks.on_first(functools.partial(_save, folder, results, metrics))
-        if journal.failure:
+        if checkpointer.failure:
             kept = f" The best model from before that is in {folder}." if folder else ""
-            raise NotFiniteError(f"{journal.failure}{kept}")
+            raise NotFiniteError(f"{checkpointer.failure}{kept}")
     return Run(first.model, metrics, {name: result.model for name, result in results.items()})
 
 
 def _train(trainer: Trainer) -> dict[str, _Result]:
     """Every phase in turn. One that the checkpoint has finished only loads its model."""
-    checkpoint, windows = trainer.journal.checkpoint, trainer.windows
-    model = checkpoint.settings.build(windows.encoding).to(trainer.machine.device)
-    if trainer.machine.checkpoint_activations:
+    checkpoint, windows = trainer.checkpointer.checkpoint, trainer.windows
+    model = checkpoint.settings.build(windows.encoding).to(trainer.resources.device)
+    if trainer.resources.checkpoint_activations:
         model.checkpoint_activations()
     widths = [dataclasses.replace(checkpoint.settings, bits=bits) for bits in checkpoint.bits]
     trainer.require_memory(model, widths)
@@ -139,7 +141,7 @@ def _quantize(trainer: Trainer, model: TFT, state: TrainingState, baselines: dic
     state = dataclasses.replace(state, settings=settings, history=history, states=states)
 
     prepared = {"ptq": calibrated, "qat": tuned}
-    deployed = {name: _deployed(each, state, trainer.machine.threads) for name, each in prepared.items()}
+    deployed = {name: _deployed(each, state, trainer.resources.threads) for name, each in prepared.items()}
     labels = {name: f"{name.upper()} {settings.bits}" for name in prepared}
     forecasts = baselines | {name: trainer.test_forecast(labels[name], each) for name, each in deployed.items()}
     simulated = {name: trainer.test_forecast(f"{labels[name]}, simulated", each) for name, each in prepared.items()}

@@ -18,7 +18,7 @@ from minqat.core.errors import MinqatError, suggest
 from minqat.core.op import Array
 from minqat.forecast.deployed import read_windows
 from minqat.forecast.saved import CHECKPOINT_FILE, METRICS_FILE, MODEL_FILE, TRAINING_FILE, Checkpoint, TrainingState
-from minqat.forecast.settings import FINE_TUNING_METHOD, FLOAT_PHASE_SETTINGS, Machine, Settings
+from minqat.forecast.settings import FINE_TUNING_METHOD, FLOAT_PHASE_SETTINGS, Resources, Settings
 from minqat.forecast.tables.columns import SPELLING, Columns, as_tuple, folded
 from minqat.forecast.tables.panel import Panel, read_panel
 from minqat.forecast.tables.source import Data
@@ -35,7 +35,7 @@ _ROWS = "its series or times"  # if these differ, so does every column
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The arguments of `train`. What is None, or absent from `options` and `machine`, was not given."""
+    """The arguments of `train`. What is None, or absent from `options` and `resources`, was not given."""
 
     data: Data | None
     out: Path | None
@@ -45,11 +45,11 @@ class Request:
     force: bool
     resume: bool
     checkpoint_every: float | None
-    machine: Mapping[str, Any]
+    resources: Mapping[str, Any]
     options: Mapping[str, Any]
 
 
-def start(request: Request, ranks: Ranks) -> tuple[Checkpoint, Windows]:
+def set_up(request: Request, ranks: Ranks) -> tuple[Checkpoint, Windows]:
     """All that can be refused without reading the table is refused first. Only rank 0 looks at the folders."""
     if ranks.size < launched():
         log.warning("mpiexec started %d processes. Without --mpi, each trains alone.", launched())
@@ -69,7 +69,7 @@ def start(request: Request, ranks: Ranks) -> tuple[Checkpoint, Windows]:
     every = (resumed.checkpoint_every if resumed else CHECKPOINT_EVERY) if every is None else every
     if not every >= 0:
         raise MinqatError(f"checkpoint_every is a number of seconds, not {every}.")
-    machines = ranks.gather(_machine(request.machine, resumed, ranks))
+    machines = ranks.gather(_resources(request.resources, resumed, ranks))
     ranks.share(np.empty(settings.batch))
     ranks.on_first(lambda: _require_free(request.out, bits, request.force or resumed is not None))
 
@@ -139,20 +139,20 @@ def _require_unchanged(earlier: TrainingState, columns: Columns, settings: Setti
         raise MinqatError(f"{subject} with {listed}, which {flag} cannot change.")
 
 
-def _machine(given: Mapping[str, Any], resumed: Checkpoint | None, ranks: Ranks) -> Machine:
-    machine = Machine("cpu", ranks.threads())
+def _resources(given: Mapping[str, Any], resumed: Checkpoint | None, ranks: Ranks) -> Resources:
+    resources = Resources("cpu", ranks.threads())
     if resumed is not None:
         same_ranks = len(resumed.machines) == ranks.size
-        machine = (
+        resources = (
             resumed.machines[ranks.rank]
             if same_ranks
-            else dataclasses.replace(resumed.machines[0], threads=machine.threads)
+            else dataclasses.replace(resumed.machines[0], threads=resources.threads)
         )
     parsers: dict[str, Any] = {"device": lambda name: str(Device.parse(name)), "max_memory": parse_bytes}
-    return dataclasses.replace(machine, **{k: parsers[k](v) if k in parsers else v for k, v in given.items()})
+    return dataclasses.replace(resources, **{k: parsers[k](v) if k in parsers else v for k, v in given.items()})
 
 
-def _resumed(checkpoint: Checkpoint, machines: list[Machine]) -> Checkpoint:
+def _resumed(checkpoint: Checkpoint, machines: list[Resources]) -> Checkpoint:
     phase = checkpoint.running or list(checkpoint.history)[-1]
     log.info("Resuming after step %d of %s.", len(checkpoint.history[phase].losses), phase)
     if machines == checkpoint.machines:

@@ -21,7 +21,7 @@ from minqat.forecast.saved import History
 from minqat.forecast.scores import q_risks
 from minqat.forecast.settings import Settings
 from minqat.forecast.tft import TFT
-from minqat.forecast.training.checkpointer import Journal
+from minqat.forecast.training.checkpointer import Checkpointer
 from minqat.forecast.windows import TEST, TRAINING, VALIDATION, Windows, evenly, split_edges
 from minqat.integer.model import IntegerModel
 from minqat.quant.prepare import Prepared, calibrate, prepare
@@ -40,10 +40,17 @@ _TIMED_STEPS = 200  # the latest ones
 
 
 class Trainer:
-    def __init__(self, windows: Windows, journal: Journal, progress: Progress | None) -> None:
-        self.windows, self.journal, self.settings = windows, journal, (settings := journal.checkpoint.settings)
-        self.machine, self.mpi = journal.checkpoint.machines[journal.ranks.rank], journal.ranks.size > 1
-        self._limits: dict[str, Any] = {"threads": self.machine.threads, "max_memory": self.machine.max_memory}
+    def __init__(self, windows: Windows, checkpointer: Checkpointer, progress: Progress | None) -> None:
+        self.windows, self.checkpointer, self.settings = (
+            windows,
+            checkpointer,
+            (settings := checkpointer.checkpoint.settings),
+        )
+        self.resources, self.mpi = (
+            checkpointer.checkpoint.machines[checkpointer.ranks.rank],
+            checkpointer.ranks.size > 1,
+        )
+        self._limits: dict[str, Any] = {"threads": self.resources.threads, "max_memory": self.resources.max_memory}
         self.progress: Progress = progress or (lambda *_: None)
         self.training = windows.origins(TRAINING, 1)
         self.validation = evenly(windows.origins(VALIDATION, 1), _VALIDATION_WINDOWS)
@@ -80,7 +87,7 @@ class Trainer:
 
     def require_memory(self, model: TFT, widths: Sequence[Settings]) -> None:
         """Find out now, and not after the float phase, that a later one cannot keep within `max_memory`."""
-        if (limit := self.machine.max_memory) is None:
+        if (limit := self.resources.max_memory) is None:
             return
         batch = [array[:2] for array in next(self.batches(0))]
         split: dict[str, Any] = {"micro_batch": 1, "threads": 1}
@@ -93,7 +100,7 @@ class Trainer:
                 loss = self.with_settings(settings)._loss(prepared, model)
                 needs.append(nn.TrainStep(loss, nn.SGD(prepared.parameters()), **split).nbytes(*batch))
         if max(needs) > limit:
-            mend = "" if self.machine.checkpoint_activations else ", try --checkpoint-activations"
+            mend = "" if self.resources.checkpoint_activations else ", try --checkpoint-activations"
             raise MinqatError(
                 f"One sample at a time needs {spelled(max(needs))}, but max_memory is {spelled(limit)}. "
                 f"Allow more{mend}, or lower --lookback or --hidden."
@@ -135,26 +142,26 @@ class Trainer:
 
     def _fit(self, phase: str, model: nn.Module, loss: Loss, steps: int, lr: float, stream: int) -> History:
         """Do what the checkpoint has left of a phase, and leave the model at its best."""
-        checkpoint = self.journal.checkpoint
+        checkpoint = self.checkpointer.checkpoint
         if phase not in checkpoint.history or phase == checkpoint.running:
-            with self.journal.phase(phase):
+            with self.checkpointer.phase(phase):
                 self._take_steps(phase, model.train(), loss, steps, lr, stream)
         model.load_state_dict(checkpoint.states[phase])
         model.eval()
         return checkpoint.history[phase]
 
     def _take_steps(self, phase: str, model: nn.Module, loss: Loss, steps: int, lr: float, stream: int) -> None:
-        journal = self.journal
+        checkpointer = self.checkpointer
         optimizer = nn.Adam(model.parameters(), nn.cosine_schedule(lr, steps, warmup=steps // 20), clip_norm=1.0)
-        history = journal.checkpoint.history.setdefault(phase, History())
-        split = journal.restore(model, optimizer) if history.losses else None
+        history = checkpointer.checkpoint.history.setdefault(phase, History())
+        split = checkpointer.restore(model, optimizer) if history.losses else None
         step = nn.TrainStep(loss, optimizer, mpi=self.mpi, **self._limits | (split._asdict() if split else {}))
         network, seconds = Plan(model, **self._limits), deque[float](maxlen=_TIMED_STEPS)
         checks, first = {steps * check // _CHECKS for check in range(_CHECKS + 1)}, len(history.losses)
         self.progress(phase, 0, steps, "")
         if not first:
             self._validate(phase, model, step, network)
-        for done, batch in zip(range(first + 1, 0 if journal.failure else steps + 1), self.batches(stream, first)):
+        for done, batch in zip(range(first + 1, 0 if checkpointer.failure else steps + 1), self.batches(stream, first)):
             start = time.perf_counter()
             try:
                 history.losses.append(step(*batch))
@@ -167,15 +174,15 @@ class Trainer:
                 self._validate(phase, model, step, network)
             status = f"loss {np.mean(history.losses[-20:]):.4f}, validation {history.validation[history.kept_step]:.4f}"
             self.progress(phase, done, steps, status)
-            journal.after_step(model, step)
+            checkpointer.after_step(model, step)
 
     def _validate(self, phase: str, model: nn.Module, step: nn.TrainStep, network: Plan) -> None:
         """Score the model, and keep it if it is the phase's best."""
-        checkpoint, ranks = self.journal.checkpoint, self.journal.ranks
+        checkpoint, ranks = self.checkpointer.checkpoint, self.checkpointer.ranks
         if ranks.size > 1:  # processors of different kinds round an update differently, and would drift apart
             model.load_state_dict(ranks.on_first(model.state_dict))
             step.optimizer.load_state_dict(ranks.on_first(step.optimizer.state_dict))
-        taking_turns = self.machine.max_memory is not None  # the two plans together must stay within it
+        taking_turns = self.resources.max_memory is not None  # the two plans together must stay within it
         if taking_turns:
             step.release()
         model.eval()

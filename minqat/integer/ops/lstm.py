@@ -52,7 +52,7 @@ def lstm_constants(grids: Grids, weight: Weight, out: Grid, cell: Grid) -> Const
     extremes = [projected.scales.item() * to_gate, np.max(factors)]
     (from_input, _), gate_shift = fixed_point(extremes, [projected.reach, bounds.max()])
     recurrent = np.rint(np.ldexp(np.reshape(factors, (2, -1)), gate_shift))
-    (*kept, admitted), cell_shift = fixed_point(
+    (*kept, from_candidate), cell_shift = fixed_point(
         [*(unit * grid.scales.item() * to_cell for grid in cells), unit * unit * to_cell],
         [*(_GATE_BOUND * grid.reach for grid in cells), _GATE_BOUND**2],
     )
@@ -60,7 +60,7 @@ def lstm_constants(grids: Grids, weight: Weight, out: Grid, cell: Grid) -> Const
     (to_hidden,), hidden_shift = fixed_point([unit * unit / out.scales.item()], [_GATE_BOUND**2])
     return weight.constants() | {
         "recurrent_multiplier": np.minimum(recurrent, 2**31 - 1).astype(np.int64),
-        "multiplier": np.array([from_input, *kept, admitted, to_tanh, to_hidden]),
+        "multiplier": np.array([from_input, *kept, from_candidate, to_tanh, to_hidden]),
         "shift": np.array([gate_shift, cell_shift, tanh_shift, hidden_shift]),
         "sigmoid_table": build_table(sigmoid, Q12, Q15),
         "tanh_table": build_table(np.tanh, Q12, Q15),
@@ -72,7 +72,7 @@ def int_lstm(
     weight: Array, recurrent_multiplier: Array, multiplier: Array, shift: Array, sigmoid_table: Array,
     tanh_table: Array, weight_zero: Array | None = None,
 ) -> tuple[Array, Array]:  # fmt: skip
-    from_input, *kept, admitted, to_tanh, to_hidden = multiplier
+    from_input, *kept, from_candidate, to_tanh, to_hidden = multiplier
     gate_shift, cell_shift, tanh_shift, hidden_shift = shift
     weight, zeros = centred_weight(weight, weight_zero), np.zeros((len(projected), weight.shape[1]), np.int64)
     h, c = (zeros if codes is None else grid.centred(codes) for codes, grid in zip((hidden, cell), grids[1:]))
@@ -83,11 +83,15 @@ def int_lstm(
             round_shift(x * from_input + exact_product(h, weight) * recurrent_multiplier[row], gate_shift)
         )
         tables = sigmoid_table, sigmoid_table, tanh_table, sigmoid_table
-        admit, forget, candidate, reveal = (look_up(t, Q12, gate) for t, gate in zip(tables, np.split(gates, 4, -1)))
-        last_cell = cell_grid.place(round_shift(forget * c * kept[row] + admit * candidate * admitted, cell_shift))
+        input_gate, forget_gate, candidate, output_gate = (
+            look_up(t, Q12, gate) for t, gate in zip(tables, np.split(gates, 4, -1))
+        )
+        last_cell = cell_grid.place(
+            round_shift(forget_gate * c * kept[row] + input_gate * candidate * from_candidate, cell_shift)
+        )
         c = cell_grid.centred(last_cell)
         squashed = look_up(tanh_table, Q12, Q12.place(round_shift(c * to_tanh, tanh_shift)))
-        hiddens.append(out.place(round_shift(reveal * squashed * to_hidden, hidden_shift)))
+        hiddens.append(out.place(round_shift(output_gate * squashed * to_hidden, hidden_shift)))
         h = out.centred(hiddens[-1])
     return np.stack(hiddens, 1), last_cell
 
@@ -105,12 +109,12 @@ def _infer(
     require_shapes((4,), shift=shift)
     for table in (sigmoid_table, tanh_table):
         require_table(table, Q12, Q15)
-    from_input, *kept, admitted = multiplier[:4]  # the other two multiply values below 2**31
+    from_input, *kept, from_candidate = multiplier[:4]  # the other two multiply values below 2**31
     for row, (h, c) in enumerate([(grids[1] or out, grids[2] or cell_grid), (out, cell_grid)]):
         bound = accumulator_bound(h, centred)
         require(bound.max() < 2**53, "Its accumulator could overflow 53 bits.")
         require_fits(shift, (grids[0].reach, from_input), (bound, recurrent_multiplier[row]))
-        require_fits(shift, (_GATE_BOUND * c.reach, kept[row]), (_GATE_BOUND**2, admitted))
+        require_fits(shift, (_GATE_BOUND * c.reach, kept[row]), (_GATE_BOUND**2, from_candidate))
     return [code_spec(shape), code_spec(shape[::2])]
 
 

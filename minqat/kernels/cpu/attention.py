@@ -8,7 +8,7 @@ from minqat.kernels.cpu.matmul import matmul, product_of, transpose
 from minqat.kernels.cpu.normalize import softmax_backward_row, softmax_row
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.cpu.rounding import grid_or_off
-from minqat.kernels.formulas import ONE, ZERO, F, read_grid, snap_fixed
+from minqat.kernels.formulas import ONE, ZERO, F, fake_quant_fixed, read_grid
 from minqat.kernels.primitives import LANES, sqrt, where
 
 
@@ -33,7 +33,7 @@ def _attention(
                 for hidden in range(seen, keys):
                     p[row * keys + hidden] = ZERO
             for i in range(0, size, LANES):
-                store(rounded, i, snap_fixed(load(p, i, size - i), grid)[0] * share, size - i)
+                store(rounded, i, fake_quant_fixed(load(p, i, size - i), grid)[0] * share, size - i)
             v = offset(value, sample * keys * value_width + column), value_width
             out = offset(y, sample * queries * value_width + column), value_width
             matmul(product, (rounded, keys, 1), v, out if shared and head else nothing, out, queries, value_depth, keys)
@@ -64,8 +64,8 @@ def _attention_backward(
                 value_depth,
             )
             for i in range(0, size, LANES):
-                snapped, inside = snap_fixed(load(p, i, size - i), grid)
-                store(rounded, i, snapped * share, size - i)
+                on_grid, inside = fake_quant_fixed(load(p, i, size - i), grid)
+                store(rounded, i, on_grid * share, size - i)
                 store(d_scores, i, where(inside, load(d_scores, i, size - i), ZERO), size - i)
             for at in range(0, size, keys):
                 row = offset(d_scores, at)

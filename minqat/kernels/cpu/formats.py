@@ -27,7 +27,7 @@ from minqat.kernels.cpu.lanes import (
 )
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.cpu.rounding import load_grids
-from minqat.kernels.format_formulas import block_code, block_grid, block_value, snap_float
+from minqat.kernels.format_formulas import block_code, block_grid, block_value, fake_quant_float
 from minqat.kernels.formulas import INFINITY, ONE, ZERO, F, Real, read_grid
 from minqat.kernels.primitives import LANES, Lanes, absolute, inline, maximum, minimum, rint, where
 from minqat.ops.blocks import BLOCK, BLOCK_FORMATS
@@ -56,7 +56,9 @@ def _fake_float(
         for i in range(0, inner, LANES):
             at, left = channel * inner + i, inner - i
             values = load(x, at, left)
-            rounded, fits = snap_float(values, scale, as_float(epsilon), as_float(smallest_normal), as_float(largest))
+            rounded, fits = fake_quant_float(
+                values, scale, as_float(epsilon), as_float(smallest_normal), as_float(largest)
+            )
             store(y, at, where(on[0] != 0, rounded, values), left)
             store(inside, at, where(on[0] != 0, convert(fits, np.uint8), 1), left)
 

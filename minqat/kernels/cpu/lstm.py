@@ -9,7 +9,7 @@ from minqat.kernels.cpu.lanes import Floats, Routine, absent, load, offset, pres
 from minqat.kernels.cpu.matmul import matmul, product_of, transpose
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.cpu.rounding import grid_or_off
-from minqat.kernels.formulas import ZERO, lstm_step, lstm_step_backward, read_grid, snap
+from minqat.kernels.formulas import ZERO, fake_quant, lstm_step, lstm_step_backward, read_grid
 from minqat.kernels.primitives import LANES, inline
 
 
@@ -75,7 +75,9 @@ def _lstm_backward(
                 at = row * width + i
                 arriving = load(d_hidden, state, n) + _load_or_zero(g, at, n)
                 previous = (
-                    snap(load(raw_cells, at - width, n), grids[2])[0] if step else _load_or_zero(first_cell, state, n)
+                    fake_quant(load(raw_cells, at - width, n), grids[2])[0]
+                    if step
+                    else _load_or_zero(first_cell, state, n)
                 )
                 gates, raw_cell, raw_hidden = (
                     load_gates(raw_gates, row * span + i, width, n),

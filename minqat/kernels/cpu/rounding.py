@@ -10,7 +10,7 @@ from minqat.core.device import Call
 from minqat.core.op import Array
 from minqat.kernels.cpu.lanes import Bytes, Floats, convert, first, greatest, load, splat, store, total
 from minqat.kernels.cpu.program import Kernel, Program, launches
-from minqat.kernels.formulas import INFINITY, NAN, ZERO, grid_slopes, larger, read_grid, snap
+from minqat.kernels.formulas import INFINITY, NAN, ZERO, fake_quant, grid_slopes, larger, read_grid
 from minqat.kernels.grid_formulas import fitted_rows, least_scale, write_bias_grids, write_grid
 from minqat.kernels.primitives import LANES, fma, inline, maximum, where
 from minqat.ops.rounding import AxisRange, channel_layout
@@ -24,7 +24,7 @@ def grid_or_off(grid: Array | None) -> Array:
 
 @inline
 def _snap_lanes(x: Floats, y: Floats, inside: Bytes, at: int, left: int, grid: Any) -> None:
-    rounded, in_range = snap(load(x, at, left), grid)
+    rounded, in_range = fake_quant(load(x, at, left), grid)
     store(y, at, rounded, left)
     store(inside, at, convert(in_range, np.uint8), left)
 

@@ -11,7 +11,7 @@ from minqat.kernels.cuda.program import Program, launches
 from minqat.kernels.cuda.reduction import sum_middle
 from minqat.kernels.cuda.rounding import site_grid
 from minqat.kernels.cuda.threads import add_rows, my_row, team_sum
-from minqat.kernels.formulas import ZERO, snap
+from minqat.kernels.formulas import ZERO, fake_quant
 from minqat.kernels.primitives import fma, where
 
 
@@ -27,7 +27,7 @@ def _attend(
     peak, total = softmax_terms(scores, columns, seen, factor, team)
     for i in columns:
         scores[i] = probability = relative_exp(scores[i], peak, factor) / total if i < seen else ZERO
-        rounded[row * keys + i] = snap(probability, grid)[0] * share
+        rounded[row * keys + i] = fake_quant(probability, grid)[0] * share
 
 
 @Kernel
@@ -39,9 +39,9 @@ def _attend_backward(
     row, columns, _ = my_row(block, rows, keys, team)
     start, grid, products = row * keys, site_grid(site), ZERO
     for i in columns:
-        snapped, inside = snap(probabilities[start + i], grid)
+        on_grid, inside = fake_quant(probabilities[start + i], grid)
         g[start + i] = arriving = where(inside, g[start + i], ZERO)
-        rounded[start + i], products = snapped * share, fma(arriving, probabilities[start + i], products)
+        rounded[start + i], products = on_grid * share, fma(arriving, probabilities[start + i], products)
     mean = team_sum(products, team)
     for i in columns:
         g[start + i] = probabilities[start + i] * (g[start + i] - mean) * (factor * share)

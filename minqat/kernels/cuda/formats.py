@@ -7,7 +7,7 @@ from minqat.kernels.cuda.kernel import BytesOut, Floats, FloatsOut, Kernel
 from minqat.kernels.cuda.memory import DeviceArray
 from minqat.kernels.cuda.program import Program, launches
 from minqat.kernels.cuda.threads import position
-from minqat.kernels.format_formulas import block_code, block_grid, block_value, snap_float
+from minqat.kernels.format_formulas import block_code, block_grid, block_value, fake_quant_float
 from minqat.kernels.formulas import INFINITY, ONE, ZERO, Real
 from minqat.kernels.primitives import absolute, inline, maximum
 from minqat.ops.blocks import BLOCK, BLOCK_FORMATS
@@ -24,7 +24,9 @@ def _fake_float(
     at = position(block)
     if at < size:
         scale = scales[split(at, inner)[0]] if present(scales) else ONE
-        y[at], inside[at] = snap_float(x[at], scale, epsilon, smallest_normal, largest) if on[0] else (x[at], True)
+        y[at], inside[at] = (
+            fake_quant_float(x[at], scale, epsilon, smallest_normal, largest) if on[0] else (x[at], True)
+        )
 
 
 @launches("fake_float")

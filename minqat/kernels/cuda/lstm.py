@@ -29,7 +29,7 @@ from minqat.kernels.cuda.memory import DeviceArray
 from minqat.kernels.cuda.movement import copy, pad
 from minqat.kernels.cuda.program import Program, ceil_divide, launches
 from minqat.kernels.cuda.rounding import site_grid
-from minqat.kernels.formulas import ZERO, Real, lstm_step, lstm_step_backward, snap
+from minqat.kernels.formulas import ZERO, Real, fake_quant, lstm_step, lstm_step_backward
 from minqat.kernels.primitives import fma, inline
 
 _THREADS = 512
@@ -163,7 +163,9 @@ def _lstm_backward(
             saved = early if i < _THREADS else _saved(arrays, row, width, i, row == first)
             arriving, gates, raw_previous, raw_cell, raw_hidden = saved
             arriving += _column(product, i) if row < last else ZERO
-            previous = snap(raw_previous, grids[2])[0] if row > first else _or_zero(first_cell, sample * width + i)
+            previous = (
+                fake_quant(raw_previous, grids[2])[0] if row > first else _or_zero(first_cell, sample * width + i)
+            )
             gradients, d_cell[i] = lstm_step_backward(arriving, d_cell[i], gates, previous, raw_cell, raw_hidden, grids)
             _put_four(by_gate, i, width, gradients)
             _put_four(d_gates, row * 4 * width + i, width, gradients)

@@ -11,7 +11,7 @@ from minqat.kernels.cuda.movement import copy_whole
 from minqat.kernels.cuda.program import Program, launches
 from minqat.kernels.cuda.reduction import MAXIMA, SUMS, Reduction
 from minqat.kernels.cuda.threads import position, read, write
-from minqat.kernels.formulas import ONE, ZERO, Grid, Real, grid_slopes, read_grid, snap
+from minqat.kernels.formulas import ONE, ZERO, Grid, Real, fake_quant, grid_slopes, read_grid
 from minqat.kernels.primitives import inline, where
 from minqat.ops.rounding import AxisRange, channel_layout
 
@@ -34,12 +34,12 @@ def _fake_quantize(
     at = QUAD * position(block)
     if channels == 1 or inner % QUAD == 0:
         values = read(x, at, size - at)
-        rounded, in_range = each(snap, values, read_grid(grids, channel_of(at, channels, inner), channels))
+        rounded, in_range = each(fake_quant, values, read_grid(grids, channel_of(at, channels, inner), channels))
         write(y, at, rounded, size - at)
         write(inside, at, in_range, size - at)
     else:
         for i in range(at, min(size, at + QUAD)):
-            y[i], inside[i] = snap(x[i], read_grid(grids, channel_of(i, channels, inner), channels))
+            y[i], inside[i] = fake_quant(x[i], read_grid(grids, channel_of(i, channels, inner), channels))
 
 
 @launches("fake_quantize")

@@ -117,9 +117,9 @@ class Observer:
         """Ops that reduce a batch to what `update` needs. They do not read it while `due` is 0."""
         _require_values(x.size, self.name)
         axes = axis_range(self.axis, x.shape)
-        ends = call("pool", call("extremes", x, due, axes=axes), how="maximum")
+        ends = call("all_reduce", call("extremes", x, due, axes=axes), how="maximum")
         tallies = call_all("histogram", x, due, axes=axes) if self.clips else ()
-        return ends, *[call("pool", tally, how="add") for tally in tallies]
+        return ends, *[call("all_reduce", tally, how="add") for tally in tallies]
 
     def update(self, *summaries: Array) -> None:
         ends, statistics = _finite(summaries[0] * np.array([[-1.0], [1.0]]), self.name), None

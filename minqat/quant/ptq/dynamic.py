@@ -178,10 +178,12 @@ def _unrolled_lstm(
         gates = projected[:, step]
         if hidden is not None:
             gates = gates + call("dynamic_linear", hidden, None, weight=weight, groups=None)
-        admit, forget, candidate, reveal = (gates[:, at : at + width] for at in range(0, 4 * width, width))
-        admitted = sigmoid(admit) * tanh(candidate)
-        cell = admitted if cell is None else sigmoid(forget) * cell + admitted
-        hidden = sigmoid(reveal) * tanh(cell)
+        input_gate, forget_gate, candidate, output_gate = (
+            gates[:, at : at + width] for at in range(0, 4 * width, width)
+        )
+        from_candidate = sigmoid(input_gate) * tanh(candidate)
+        cell = from_candidate if cell is None else sigmoid(forget_gate) * cell + from_candidate
+        hidden = sigmoid(output_gate) * tanh(cell)
         hiddens.append(hidden[:, None])
     assert cell is not None
     return [concat(hiddens, axis=1), cell]

@@ -14,12 +14,12 @@ from minqat.integer.ops.dense import accumulator_bound, centred_weight, embeddin
 from minqat.kernels.cpu.dense import table_layout
 from minqat.kernels.cpu.integer.requantize import (
     NARROW,
-    group_stages,
-    load_stages,
-    read_stage,
-    rescaled,
+    group_requantizers,
+    load_requantizers,
+    read_requantizer,
+    requantize,
+    requantizer_table,
     shifted,
-    stage_table,
 )
 from minqat.kernels.cpu.lanes import Ints, Items, Longs, Routine, Shorts, convert, invoke, load, offset, splat, store
 from minqat.kernels.cpu.matmul import product_of
@@ -68,7 +68,7 @@ def in_pairs(program: Program, x: Array) -> Array:
 
 @Kernel
 def _linear(
-    product: Routine, x: Shorts, weight: Items, bias: Items, stages: Items, y: Shorts, sums: Items,
+    product: Routine, x: Shorts, weight: Items, bias: Items, requantizers: Items, y: Shorts, sums: Items,
     rows: int, groups: int, pairs: int, width: int, weights: int,
 ) -> None:  # fmt: skip
     for start in range(0, rows, _BLOCK):
@@ -79,9 +79,11 @@ def _linear(
             invoke(product, (a, groups * pairs, 1, b, width, initial, 0, sums, width, count, width, pairs))
             for i in range(0, width, LANES):
                 n = width - i
-                stage = load_stages(stages, group * width + i, groups * width, n)
+                requantizer = load_requantizers(requantizers, group * width + i, groups * width, n)
                 for row in range(count):
-                    store(y, (at + row * groups) * width + i, rescaled(load(sums, row * width + i, n), stage), n)
+                    store(
+                        y, (at + row * groups) * width + i, requantize(load(sums, row * width + i, n), requantizer), n
+                    )
 
 
 @launches("int_linear")
@@ -91,13 +93,13 @@ def linear(
 ) -> None:  # fmt: skip
     centred = centred_weight(weight, weight_zero)
     bound = accumulator_bound(grids[0], centred, bias)
-    stages = stage_table(out, multiplier, shift, NARROW if needs_int64(centred, bound) else bound)
-    product, packed = packed_weight(centred, stages.dtype == np.int64)
+    requantizers = requantizer_table(out, multiplier, shift, NARROW if needs_int64(centred, bound) else bound)
+    product, packed = packed_weight(centred, requantizers.dtype == np.int64)
     # The zero point moves into the bias. A sum may wrap on its way, since it ends within range.
-    start = ((0 if bias is None else bias) - by_group(grids[0].zeros) * centred.sum(-1)).astype(stages.dtype)
+    start = ((0 if bias is None else bias) - by_group(grids[0].zeros) * centred.sum(-1)).astype(requantizers.dtype)
     groups, width, x = math.prod(weight.shape[:-2]), weight.shape[-2], in_pairs(program, x)
     sizes = y.size // (groups * width), groups, x.shape[-1] // 2, width, packed.size // groups
-    program.add(_linear, product, x, packed, start, stages, y, program.scratch(_BLOCK * width, 8), *sizes)
+    program.add(_linear, product, x, packed, start, requantizers, y, program.scratch(_BLOCK * width, 8), *sizes)
 
 
 @Kernel
@@ -121,11 +123,11 @@ def embedding(
 
 @Kernel
 def _mix(
-    stage_fields: Longs, a: Shorts, a_zero: int, factors: Longs, b: Shorts, b_zeros: Longs, y: Shorts,
+    requantizer_fields: Longs, a: Shorts, a_zero: int, factors: Longs, b: Shorts, b_zeros: Longs, y: Shorts,
     count: int, a_each: int, rows: int, depth: int, width: int,
 ) -> None:  # fmt: skip
     """A stack of products of two activations, where term k of each sum has a multiplier and a zero point of its own."""
-    stage = read_stage(stage_fields, 0)
+    requantizer = read_requantizer(requantizer_fields, 0)
     for matrix in range(count):
         for row in range(rows):
             left = offset(a, matrix * a_each + row * depth)
@@ -134,7 +136,7 @@ def _mix(
                 for k in range(depth):
                     right = convert(load(b, (matrix * depth + k) * width + i, width - i), np.int64) - b_zeros[k]
                     sums += right * ((left[k] - a_zero) * factors[k])
-                store(y, (matrix * rows + row) * width + i, shifted(sums, stage), width - i)
+                store(y, (matrix * rows + row) * width + i, shifted(sums, requantizer), width - i)
 
 
 def _launch_mix(
@@ -143,8 +145,10 @@ def _launch_mix(
 ) -> None:  # fmt: skip
     count, (depth, width) = math.prod(b.shape[:-2]), b.shape[-2:]
     factors, zeros = (np.full(depth, each, np.int64) for each in (multiplier, grids[-1].zeros))
-    stage = group_stages(out, 1, np.array(1), shift)
-    program.add(_mix, stage, a, a_zero, factors, b, zeros, y, count, a_each, y.size // (count * width), depth, width)
+    requantizer = group_requantizers(out, 1, np.array(1), shift)
+    program.add(
+        _mix, requantizer, a, a_zero, factors, b, zeros, y, count, a_each, y.size // (count * width), depth, width
+    )
 
 
 @launches("int_weighted_sum")

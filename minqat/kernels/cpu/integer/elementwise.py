@@ -9,7 +9,15 @@ import numpy as np
 
 from minqat.core.op import Array
 from minqat.integer.fixed_point import CODE, Grid, interpolate, table_spacing
-from minqat.kernels.cpu.integer.requantize import FIELDS, NARROW, Stage, group_stages, read_stage, rescaled, shifted
+from minqat.kernels.cpu.integer.requantize import (
+    FIELDS,
+    NARROW,
+    Requantizer,
+    group_requantizers,
+    read_requantizer,
+    requantize,
+    shifted,
+)
 from minqat.kernels.cpu.lanes import Items, Shorts, convert, load, offset, splat, store
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.cpu.tiles import PERMUTED, permute
@@ -19,13 +27,13 @@ from minqat.kernels.strides import walk_views
 
 
 @inline
-def _sum_of(a: Whole, b: Whole, factors: Any, stage: Stage) -> Whole:
-    return shifted(a * factors[0] + b * factors[1], stage)
+def _sum_of(a: Whole, b: Whole, factors: Any, requantizer: Requantizer) -> Whole:
+    return shifted(a * factors[0] + b * factors[1], requantizer)
 
 
 @inline
-def _product_of(a: Whole, b: Whole, factors: Any, stage: Stage) -> Whole:
-    return rescaled(a * b, stage)
+def _product_of(a: Whole, b: Whole, factors: Any, requantizer: Requantizer) -> Whole:
+    return requantize(a * b, requantizer)
 
 
 def _define_binary(formula: Callable[..., Any]) -> Kernel:
@@ -35,8 +43,8 @@ def _define_binary(formula: Callable[..., Any]) -> Kernel:
         a0: int, a1: int, a2: int, a_step: int, b0: int, b1: int, b2: int, b_step: int,
         y0: int, y1: int, y2: int, y_step: int,
     ) -> None:  # fmt: skip
-        """`constants` holds a stage, two zero points and two multipliers."""
-        stage, a_zero, b_zero = read_stage(constants, 0), constants[FIELDS], constants[FIELDS + 1]
+        """`constants` holds a requantizer, two zero points and two multipliers."""
+        requantizer, a_zero, b_zero = read_requantizer(constants, 0), constants[FIELDS], constants[FIELDS + 1]
         factors = constants[FIELDS + 2], constants[FIELDS + 3]
         for i0 in range(n0):
             for i1 in range(n1):
@@ -45,7 +53,7 @@ def _define_binary(formula: Callable[..., Any]) -> Kernel:
                     for i in range(0, size, LANES):
                         left = convert(load(a, a_at + i, size - i) if a_step else splat(a[a_at]), constants)
                         right = convert(load(b, b_at + i, size - i) if b_step else splat(b[b_at]), constants)
-                        codes = formula(left - a_zero, right - b_zero, factors, stage)
+                        codes = formula(left - a_zero, right - b_zero, factors, requantizer)
                         store(y, i0 * y0 + i1 * y1 + i2 * y2 + i, codes, size - i)
 
     return binary
@@ -62,29 +70,29 @@ def _group_walks(groups: int, *arrays: Array) -> Iterator[tuple[int, list[Any]]]
 
 
 def _launch(
-    program: Program, kernel: Kernel, stages: Array, grids: Sequence[Grid], factors: Any, *arrays: Array
+    program: Program, kernel: Kernel, requantizers: Array, grids: Sequence[Grid], factors: Any, *arrays: Array
 ) -> None:
-    own = np.broadcast_arrays(stages[:, 0], grids[0].zeros, grids[-1].zeros, *factors)[1:]
-    constants = np.array(np.column_stack([stages, *own]), stages.dtype, order="C")
-    for group, walk in _group_walks(len(stages), *arrays):
+    own = np.broadcast_arrays(requantizers[:, 0], grids[0].zeros, grids[-1].zeros, *factors)[1:]
+    constants = np.array(np.column_stack([requantizers, *own]), requantizers.dtype, order="C")
+    for group, walk in _group_walks(len(requantizers), *arrays):
         program.add(kernel, constants[group], *walk)
 
 
 @launches("int_add")
 def add(program: Program, *buffers: Array, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array) -> None:
     *terms, y = buffers
-    stages = group_stages(out, len(shift), np.ones_like(shift), shift)
+    requantizers = group_requantizers(out, len(shift), np.ones_like(shift), shift)
     bound = sum(grid.reach * np.abs(factor) for grid, factor in zip(grids, multiplier)) + (1 << shift) + 2**15
-    stages = stages.astype(np.int32) if (bound < NARROW).all() else stages
-    _launch(program, _add, stages, grids, [*multiplier, 0][:2], terms[0], terms[-1], y)
+    requantizers = requantizers.astype(np.int32) if (bound < NARROW).all() else requantizers
+    _launch(program, _add, requantizers, grids, [*multiplier, 0][:2], terms[0], terms[-1], y)
 
 
 @launches("int_multiply")
 def multiply(
     program: Program, *buffers: Array, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array
 ) -> None:
-    stages = group_stages(out, len(shift), multiplier, shift, grids[0].reach * grids[1].reach)
-    _launch(program, _multiply, stages, grids, [0, 0], *buffers)
+    requantizers = group_requantizers(out, len(shift), multiplier, shift, grids[0].reach * grids[1].reach)
+    _launch(program, _multiply, requantizers, grids, [0, 0], *buffers)
 
 
 @Kernel

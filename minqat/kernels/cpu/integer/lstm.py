@@ -11,7 +11,7 @@ from minqat.core.op import Array
 from minqat.integer.fixed_point import CODE, Q12, Grid, table_spacing
 from minqat.integer.ops.dense import accumulator_bound, centred_weight
 from minqat.kernels.cpu.integer.dense import needs_int64, packed_weight
-from minqat.kernels.cpu.integer.requantize import FIELDS, group_stages, read_stage, rescaled, shifted
+from minqat.kernels.cpu.integer.requantize import FIELDS, group_requantizers, read_requantizer, requantize, shifted
 from minqat.kernels.cpu.lanes import Ints, Items, Longs, Routine, Shorts, convert, gather, invoke, load, offset, store
 from minqat.kernels.cpu.movement import copy
 from minqat.kernels.cpu.program import Kernel, Program, launches
@@ -34,14 +34,14 @@ def _long(values: Any, at: int, n: int) -> Whole:
 
 @Kernel
 def _lstm(
-    product: Routine, projected: Shorts, weight: Items, starts: Items, recurrent: Longs, scalars: Longs, stages: Longs,
-    sigmoid: Ints, tanh: Ints, hidden: Shorts, cell: Shorts, y: Shorts, sums: Items, gates: Ints,
+    product: Routine, projected: Shorts, weight: Items, starts: Items, recurrent: Longs, scalars: Longs,
+    requantizers: Longs, sigmoid: Ints, tanh: Ints, hidden: Shorts, cell: Shorts, y: Shorts, sums: Items, gates: Ints,
     batch: int, steps: int, width: int, pairs: int,
 ) -> None:  # fmt: skip
     """`hidden` and `cell` hold the first state, and are updated in place. Row 0 of a constant serves step 0."""
-    to_gate, to_cell = read_stage(stages, 0), read_stage(stages, FIELDS)
-    to_tanh, to_hidden = read_stage(stages, 2 * FIELDS), read_stage(stages, 3 * FIELDS)
-    span, input_zero, from_input, admitted, cell_zero = 4 * width, scalars[0], scalars[1], scalars[4], scalars[6]
+    to_gate, to_cell = read_requantizer(requantizers, 0), read_requantizer(requantizers, FIELDS)
+    to_tanh, to_hidden = read_requantizer(requantizers, 2 * FIELDS), read_requantizer(requantizers, 3 * FIELDS)
+    span, input_zero, from_input, from_candidate, cell_zero = 4 * width, scalars[0], scalars[1], scalars[4], scalars[6]
     for step in range(steps):
         row = min(step, 1)
         kept, previous_zero = scalars[2 + row], scalars[5 + row]
@@ -59,10 +59,10 @@ def _lstm(
                 n, at = width - i, sample * span + i
                 previous = _long(cell, sample * width + i, n) - previous_zero
                 fresh = convert(load(gates, at, n) * load(gates, at + 2 * width, n), np.int64)
-                codes = shifted(_long(gates, at + width, n) * previous * kept + fresh * admitted, to_cell)
+                codes = shifted(_long(gates, at + width, n) * previous * kept + fresh * from_candidate, to_cell)
                 store(cell, sample * width + i, codes, n)
-                squashed = _squash(tanh, rescaled(convert(codes, np.int64) - cell_zero, to_tanh))
-                codes = rescaled(convert(load(gates, at + 3 * width, n) * squashed, np.int64), to_hidden)
+                squashed = _squash(tanh, requantize(convert(codes, np.int64) - cell_zero, to_tanh))
+                codes = requantize(convert(load(gates, at + 3 * width, n) * squashed, np.int64), to_hidden)
                 store(hidden, 2 * sample * pairs + i, codes, n)
                 store(y, (sample * steps + step) * width + i, codes, n)
 
@@ -87,8 +87,10 @@ def lstm(
         copy(program, grid.zeros.astype(CODE) if given is None else given, state)
     scalars = np.concatenate([grids[0].zeros, multiplier[:4], *[grid.zeros for grid in cells]])
     factors = np.array([1, 1, *multiplier[4:]])
-    stages = np.concatenate([group_stages(g, 1, m, s) for g, m, s in zip((Q12, cell_grid, Q12, out), factors, shift)])
-    constants = packed, starts, np.ascontiguousarray(recurrent_multiplier), scalars, stages
+    requantizers = np.concatenate(
+        [group_requantizers(g, 1, m, s) for g, m, s in zip((Q12, cell_grid, Q12, out), factors, shift)]
+    )
+    constants = packed, starts, np.ascontiguousarray(recurrent_multiplier), scalars, requantizers
     tables = _with_rises(sigmoid_table), _with_rises(tanh_table)
     scratch = program.scratch(4 * batch * width, 8), program.scratch(4 * batch * width)
     program.add(

@@ -10,7 +10,7 @@ import numpy as np
 from minqat.core.op import Array
 from minqat.integer.fixed_point import Grid
 from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, RECIPROCAL_BITS, attention_bounds
-from minqat.kernels.cpu.integer.requantize import FIELDS, NARROW, group_stages, read_stage, rescaled
+from minqat.kernels.cpu.integer.requantize import FIELDS, NARROW, group_requantizers, read_requantizer, requantize
 from minqat.kernels.cpu.lanes import (
     Items,
     Longs,
@@ -31,18 +31,22 @@ from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.integer_formulas import between, exponent_of, gained, inverse_deviation, probability
 from minqat.kernels.primitives import LANES, maximum, where
 
-_BLOCK = 16  # rows that go through each stage together, so that their roots and divisions overlap
+_BLOCK = 16  # rows that go through each requantizer together, so that their roots and divisions overlap
 
 
 @Kernel
 def _layer_norm(
-    x: Shorts, gain: Longs, bias: Longs, epsilon: Longs, stages: Longs, y: Shorts, moments: Items,
+    x: Shorts, gain: Longs, bias: Longs, epsilon: Longs, requantizers: Longs, y: Shorts, moments: Items,
     inverses: Longs, rows: int, groups: int, width: int, precision: int,
 ) -> None:  # fmt: skip
     for block in range(0, rows, _BLOCK):
         count = min(_BLOCK, rows - block)
         for group in range(groups):
-            start, step, stage = (block * groups + group) * width, groups * width, read_stage(stages, group * FIELDS)
+            start, step, requantizer = (
+                (block * groups + group) * width,
+                groups * width,
+                read_requantizer(requantizers, group * FIELDS),
+            )
             for row in range(count):
                 sums, squares = convert(splat(0), np.int32), convert(splat(0), moments)
                 for i in range(0, width, LANES):
@@ -57,7 +61,7 @@ def _layer_norm(
                 for row in range(count):
                     at = start + row * step + i
                     spread = convert(convert(load(x, at, n), np.int32) * width - moments[row], np.int64)
-                    store(y, at, rescaled(gained(spread, inverses[row], gains, biases), stage), n)
+                    store(y, at, requantize(gained(spread, inverses[row], gains, biases), requantizer), n)
 
 
 @launches("int_layer_norm")
@@ -70,7 +74,7 @@ def layer_norm(
     constants = np.full((groups, width), gain), np.full((groups, width), bias), np.full(groups, epsilon)
     narrow = width * max(-grids[0].qmin, grids[0].qmax) ** 2 < NARROW
     moments = np.zeros(2 * _BLOCK, np.int32 if narrow else np.int64)
-    buffers = group_stages(out, groups, multiplier, shift), y, moments, program.scratch(_BLOCK, 8)
+    buffers = group_requantizers(out, groups, multiplier, shift), y, moments, program.scratch(_BLOCK, 8)
     program.add(_layer_norm, x, *constants, *buffers, x.size // (groups * width), groups, width, precision)
 
 
@@ -125,8 +129,8 @@ def softmax(program: Program, x: Array, y: Array, *, grids: Sequence[Grid], out:
 
 @Kernel
 def _attention(
-    normalise: Routine, scoring: Longs, stage_fields: Longs, zeros: Longs, query: Shorts, key: Shorts, value: Shorts,
-    y: Shorts, rows: Items, mixed: Longs, batch: int, heads: int, queries: int, keys: int, padded: int,
+    normalise: Routine, scoring: Longs, requantizer_fields: Longs, zeros: Longs, query: Shorts, key: Shorts,
+    value: Shorts, y: Shorts, rows: Items, mixed: Longs, batch: int, heads: int, queries: int, keys: int, padded: int,
     width: int, value_width: int, shared: int, causal: int,
 ) -> None:  # fmt: skip
     """`rows` has room for one query's scores and weights, and for a sample's keys and values, transposed."""
@@ -137,7 +141,7 @@ def _attention(
         offset(rows, (2 + width) * padded),
     )
     depth, value_depth = width // heads, value_width if shared else value_width // heads
-    stage, nothing = read_stage(stage_fields, 0), convert(splat(0), rows)
+    requantizer, nothing = read_requantizer(requantizer_fields, 0), convert(splat(0), rows)
     for sample in range(batch):
         for step in range(keys):
             for k in range(width):
@@ -164,7 +168,9 @@ def _attention(
                         sums += load(weights, i, LANES) * load(by_value, k * padded + i, LANES)
                     mixed[k] = total(sums)
             for i in range(0, value_width, LANES):
-                store(y, at * value_width + i, rescaled(load(mixed, i, value_width - i), stage), value_width - i)
+                store(
+                    y, at * value_width + i, requantize(load(mixed, i, value_width - i), requantizer), value_width - i
+                )
 
 
 @launches("int_attention")
@@ -175,7 +181,11 @@ def attention(
     (batch, keys, width), value_width = key.shape, value.shape[2]
     narrow = max(attention_bounds(grids, width // heads, keys, heads)) < NARROW
     rows = np.zeros((2 + width + value_width, _padded(keys)), np.int32 if narrow else np.int64)
-    constants = _scoring(**scoring), group_stages(out, 1, multiplier, shift), np.concatenate([g.zeros for g in grids])
+    constants = (
+        _scoring(**scoring),
+        group_requantizers(out, 1, multiplier, shift),
+        np.concatenate([g.zeros for g in grids]),
+    )
     buffers = query, key, value, y, rows, program.scratch(value_width, 8)
     sizes = batch, heads, query.shape[1], keys, rows.shape[1], width, value_width, shared_value, causal
     program.add(_attention, _probabilities.compiled(rows.dtype).address, *constants, *buffers, *sizes)

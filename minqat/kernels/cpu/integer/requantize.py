@@ -1,4 +1,4 @@
-"""The last stage of an integer op: multiply, round, add the zero point and clamp."""
+"""Requantization, the last step of an integer op: multiply, round, add the zero point and clamp."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from minqat.kernels.cpu.lanes import Items, convert, load
 from minqat.kernels.integer_formulas import Whole, clamp
 from minqat.kernels.primitives import LANES, coerce, inline
 
-Stage: TypeAlias = Any  # (boost, multiplier, half, shift, zero point, lowest code, highest code)
+Requantizer: TypeAlias = Any  # (boost, multiplier, half, shift, zero point, lowest code, highest code)
 FIELDS = 7
 NARROW = 2**31  # a bound below this fits int32
 
 
-def stage_table(out: Grid, multiplier: ArrayLike, shift: ArrayLike, bound: ArrayLike = NARROW) -> Array:
-    """The stages, as (FIELDS, *shape), of accumulators within `bound`. Groups lie along axis -2 of the shape.
+def requantizer_table(out: Grid, multiplier: ArrayLike, shift: ArrayLike, bound: ArrayLike = NARROW) -> Array:
+    """The requantizers, as (FIELDS, *shape), of accumulators within `bound`. Groups lie along axis -2 of the shape.
 
     In int32, the product keeps only its top 32 bits. With a shift of 33 or more that changes no result, so a
     shorter shift is lengthened, and the multiplier or the accumulator is boosted to match.
@@ -38,20 +38,20 @@ def stage_table(out: Grid, multiplier: ArrayLike, shift: ArrayLike, bound: Array
     return np.array(np.broadcast_arrays(0, multiplier, (1 << shift) >> 1, shift, *ends), np.int64)
 
 
-def group_stages(out: Grid, groups: int, multiplier: Array, shift: Array, bound: ArrayLike = NARROW) -> Array:
+def group_requantizers(out: Grid, groups: int, multiplier: Array, shift: Array, bound: ArrayLike = NARROW) -> Array:
     """(groups, FIELDS), for an op whose constants are the same within a group."""
-    table = stage_table(out, by_group(multiplier), by_group(shift), bound)
+    table = requantizer_table(out, by_group(multiplier), by_group(shift), bound)
     return np.array(np.broadcast_to(table.reshape(FIELDS, -1), (FIELDS, groups)).T, order="C")
 
 
 @inline
-def read_stage(table: Items, at: int) -> Stage:
+def read_requantizer(table: Items, at: int) -> Requantizer:
     return table[at], table[at + 1], table[at + 2], table[at + 3], table[at + 4], table[at + 5], table[at + 6]
 
 
 @inline
-def load_stages(table: Items, at: int, size: int, n: int) -> Stage:
-    """A stage for each lane, from a table of (FIELDS, size)."""
+def load_requantizers(table: Items, at: int, size: int, n: int) -> Requantizer:
+    """A requantizer for each lane, from a table of (FIELDS, size)."""
     return (
         load(table, at, n), load(table, at + size, n), load(table, at + 2 * size, n), load(table, at + 3 * size, n),
         load(table, at + 4 * size, n), load(table, at + 5 * size, n), load(table, at + 6 * size, n),
@@ -76,12 +76,12 @@ def _scaled(_: Any, total: Any, boost: Any, multiplier: Any) -> Any:
 
 
 @inline
-def shifted(total: Whole, stage: Stage) -> Whole:
+def shifted(total: Whole, requantizer: Requantizer) -> Whole:
     """The codes of a total that is already multiplied."""
-    _, _, half, shift, zero_point, low, high = stage
+    _, _, half, shift, zero_point, low, high = requantizer
     return convert(clamp(((total + half) >> shift) + zero_point, low, high), np.int16)
 
 
 @inline
-def rescaled(total: Whole, stage: Stage) -> Whole:
-    return shifted(_scaled(total, stage[0], stage[1]), stage)
+def requantize(total: Whole, requantizer: Requantizer) -> Whole:
+    return shifted(_scaled(total, requantizer[0], requantizer[1]), requantizer)

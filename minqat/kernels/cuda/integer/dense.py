@@ -12,7 +12,7 @@ from minqat.core.op import Array
 from minqat.integer.fixed_point import Grid, by_group
 from minqat.integer.ops.dense import centred_weight, embedding_table
 from minqat.kernels.cuda.dense import table_edges
-from minqat.kernels.cuda.integer.requantize import own_field, rescaled, shifted, stage_at, stage_table
+from minqat.kernels.cuda.integer.requantize import own_field, requantize, requantizer_at, requantizer_table, shifted
 from minqat.kernels.cuda.intrinsics import (
     QUAD,
     barrier,
@@ -65,18 +65,18 @@ def _packed(codes: Any, centre: int) -> int:
 
 
 @inline
-def _output(total: int, column: int, stages: Longs) -> int:
-    """The stage also holds where the sum starts: the bias, and what the input's zero point adds."""
-    stage = stage_at(stages, column)
-    return rescaled(total + own_field(stage, 0), stage)
+def _output(total: int, column: int, requantizers: Longs) -> int:
+    """The requantizer also holds where the sum starts: the bias, and what the input's zero point adds."""
+    requantizer = requantizer_at(requantizers, column)
+    return requantize(total + own_field(requantizer, 0), requantizer)
 
 
 @Kernel
 def _int_linear(
-    block: int, x: Shorts, weight: Ints, stages: Longs, y: ShortsOut,
+    block: int, x: Shorts, weight: Ints, requantizers: Longs, y: ShortsOut,
     rows: int, groups: int, inputs: int, outputs: int, centre: int,
 ) -> None:  # fmt: skip
-    """A block makes a tile, and a thread a 4 x 4 square of it. The weight and the stages are padded to whole tiles."""
+    """A block makes a tile, and a thread a 4 x 4 square of it. Weight and requantizers are padded to whole tiles."""
     strips, words = (outputs + _WIDTH - 1) // _WIDTH, (inputs + QUAD * _WORDS - 1) // (QUAD * _WORDS) * _WORDS
     rest, strip = split(block, strips)
     tile, group = split(rest, groups)
@@ -95,7 +95,7 @@ def _int_linear(
             across = load_quad(weight, (group * words + start + word) * columns + left)
             sums = outer_product(sums, load_quad(panel, word * _PANEL_ROW + QUAD * band), across)
         barrier()
-    top, mine, square = top + QUAD * band, stage_at(stages, group * columns + left), (0, 1, 2, 3)
+    top, mine, square = top + QUAD * band, requantizer_at(requantizers, group * columns + left), (0, 1, 2, 3)
     first, second = each(_output, sums[0], square, mine), each(_output, sums[1], square, mine)
     third, fourth = each(_output, sums[2], square, mine), each(_output, sums[3], square, mine)
     y, step = offset(y, (top * groups + group) * outputs + left), groups * outputs
@@ -107,14 +107,22 @@ def _int_linear(
 
 @Kernel
 def _int_linear_wide(
-    block: int, x: Shorts, weight: Ints, stages: Longs, y: ShortsOut, rows: int, groups: int, inputs: int, outputs: int
+    block: int,
+    x: Shorts,
+    weight: Ints,
+    requantizers: Longs,
+    y: ShortsOut,
+    rows: int,
+    groups: int,
+    inputs: int,
+    outputs: int,
 ) -> None:
     row, column = split(position(block), outputs)
     if row < rows * groups:
         group, total = split(row, groups)[1], 0
         for term in range(inputs):
             total += x[row * inputs + term] * weight[(group * inputs + term) * outputs + column]
-        y[row * outputs + column] = _output(total, group * outputs + column, stages)
+        y[row * outputs + column] = _output(total, group * outputs + column, requantizers)
 
 
 @launches("int_linear")
@@ -126,10 +134,10 @@ def linear(
     groups, narrow = math.prod(weight.shape[:-2]), fits_dp4a(centred, grids[0])
     centre, rows = byte_centre(grids[0]) if narrow else 0, y.size // (groups * outputs)
     start = (0 if bias is None else bias) + (centre - by_group(grids[0].zeros)) * centred.sum(-1)
-    words, stages = by_term(centred, narrow), stage_table(out, multiplier, shift, start)
+    words, requantizers = by_term(centred, narrow), requantizer_table(out, multiplier, shift, start)
     if narrow:
-        words, stages = _padded(_padded(words, -2, _WORDS), -1, _WIDTH), _padded(stages, -2, _WIDTH)
-    arguments = x, program.constant(words), program.constant(stages), y, rows, groups, inputs, outputs
+        words, requantizers = _padded(_padded(words, -2, _WORDS), -1, _WIDTH), _padded(requantizers, -2, _WIDTH)
+    arguments = x, program.constant(words), program.constant(requantizers), y, rows, groups, inputs, outputs
     if narrow:
         blocks = ceil_divide(rows, _HEIGHT) * groups * ceil_divide(outputs, _WIDTH)
         program.add(_int_linear, blocks, *arguments, centre, shared_bytes=4 * _WORDS * _PANEL_ROW)
@@ -158,7 +166,7 @@ def embedding(
 
 @Kernel
 def _int_mix(
-    block: int, a: Shorts, b: Shorts, terms: Longs, stage: Longs, y: ShortsOut,
+    block: int, a: Shorts, b: Shorts, terms: Longs, requantizer: Longs, y: ShortsOut,
     a_zero: int, rows: int, rows_each: int, depth: int, width: int,
 ) -> None:  # fmt: skip
     """A stack of products of two activations. Each term has a multiplier, and a zero point for b. No `a` is ones."""
@@ -168,7 +176,7 @@ def _int_mix(
         for k in range(depth):
             left = a[row * depth + k] - a_zero if present(a) else 1
             total += left * terms[2 * k] * (b[k * width] - terms[2 * k + 1])
-        y[row * width + column] = shifted(total, stage)
+        y[row * width + column] = shifted(total, requantizer)
 
 
 def _add_mix(
@@ -176,7 +184,7 @@ def _add_mix(
     *, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array,
 ) -> None:  # fmt: skip
     terms = np.column_stack([np.full(depth, each, np.int64) for each in (multiplier, grids[-1].zeros)])
-    constants = program.constant(terms), program.constant(stage_table(out, 1, shift))
+    constants = program.constant(terms), program.constant(requantizer_table(out, 1, shift))
     sizes = y.size // width, y.size * depth // b.size, depth, width
     program.spread(_int_mix, y.size, a, b, *constants, y, grids[0].zero_point[0], *sizes)
 

@@ -12,10 +12,10 @@ from minqat.kernels.cuda.integer.requantize import (
     look_up,
     own_field,
     padded_table,
-    rescaled,
+    requantize,
+    requantizer_at,
+    requantizer_table,
     shifted,
-    stage_at,
-    stage_table,
 )
 from minqat.kernels.cuda.intrinsics import QUAD, each, offset
 from minqat.kernels.cuda.kernel import Ints, Kernel, Longs, Shorts, ShortsOut
@@ -27,26 +27,29 @@ from minqat.kernels.primitives import inline
 
 
 @inline
-def _sum_of(a: int, b: int, stage: Longs) -> int:
-    return shifted((a - own_field(stage, 0)) * stage[0] + (b - own_field(stage, 1)) * own_field(stage, 2), stage)
+def _sum_of(a: int, b: int, requantizer: Longs) -> int:
+    return shifted(
+        (a - own_field(requantizer, 0)) * requantizer[0] + (b - own_field(requantizer, 1)) * own_field(requantizer, 2),
+        requantizer,
+    )
 
 
 @inline
-def _product_of(a: int, b: int, stage: Longs) -> int:
-    return rescaled((a - own_field(stage, 0)) * (b - own_field(stage, 1)), stage)
+def _product_of(a: int, b: int, requantizer: Longs) -> int:
+    return requantize((a - own_field(requantizer, 0)) * (b - own_field(requantizer, 1)), requantizer)
 
 
 def _define_binary(name: str, formula: Callable[..., Any]) -> Kernel:
     def binary(
-        block: int, a: Shorts, b: Shorts, stages: Longs, y: ShortsOut, size: int, groups: int, width: int
+        block: int, a: Shorts, b: Shorts, requantizers: Longs, y: ShortsOut, size: int, groups: int, width: int
     ) -> None:
         at = QUAD * position(block)
         if groups == 1 or width % QUAD == 0:
-            stage, left = stage_at(stages, channel_of(at, groups, width)), size - at
-            write(y, at, each(formula, read(a, at, left), read(b, at, left), stage), left)
+            requantizer, left = requantizer_at(requantizers, channel_of(at, groups, width)), size - at
+            write(y, at, each(formula, read(a, at, left), read(b, at, left), requantizer), left)
         else:
             for i in range(at, min(size, at + QUAD)):
-                y[i] = formula(a[i], b[i], stage_at(stages, channel_of(i, groups, width)))
+                y[i] = formula(a[i], b[i], requantizer_at(requantizers, channel_of(i, groups, width)))
 
     return Kernel(binary, name=name)
 
@@ -64,9 +67,11 @@ def _add_binary(
 ) -> None:  # fmt: skip
     *terms, y = buffers
     first, *others = map(by_group, multipliers)
-    stages = stage_table(out, first, by_group(shift), by_group(grids[0].zeros), by_group(grids[-1].zeros), *others)
+    requantizers = requantizer_table(
+        out, first, by_group(shift), by_group(grids[0].zeros), by_group(grids[-1].zeros), *others
+    )
     whole, sizes = [repeated(program, term, y) for term in terms], (y.size, *_groups_and_width(y, len(shift)))
-    program.spread(kernel, y.size, whole[0], whole[-1], program.constant(stages), y, *sizes, each=QUAD)
+    program.spread(kernel, y.size, whole[0], whole[-1], program.constant(requantizers), y, *sizes, each=QUAD)
 
 
 @launches("int_add")

@@ -15,10 +15,10 @@ from minqat.kernels.cuda.integer.requantize import (
     look_up,
     own_field,
     padded_table,
-    rescaled,
+    requantize,
+    requantizer_at,
+    requantizer_table,
     shifted,
-    stage_at,
-    stage_table,
 )
 from minqat.kernels.cuda.intrinsics import barrier, dot_of_bytes, offset, present, retyped, shared_memory, thread
 from minqat.kernels.cuda.kernel import THREADS, Ints, Kernel, Longs, Shorts, ShortsOut
@@ -49,11 +49,16 @@ def _dot(vector: Any, column: Ints, words: int, step: int, narrow: int) -> int:
 @Kernel
 def _int_lstm(
     sample: int, projected: Shorts, first_hidden: Shorts, first_cell: Shorts, weight: Ints, recurrent: Longs,
-    stages: Longs, sigmoid: Ints, tanh: Ints, y: ShortsOut, last_cell: ShortsOut, sigmoid_spacing: int,
+    requantizers: Longs, sigmoid: Ints, tanh: Ints, y: ShortsOut, last_cell: ShortsOut, sigmoid_spacing: int,
     tanh_spacing: int, steps: int, width: int, words: int, narrow: int,
 ) -> None:  # fmt: skip
     """`recurrent` holds each gate's multiplier and where its sum starts: for the first step, then for the others."""
-    to_gate, to_cell, to_tanh, to_hidden = stages, stage_at(stages, 1), stage_at(stages, 2), stage_at(stages, 3)
+    to_gate, to_cell, to_tanh, to_hidden = (
+        requantizers,
+        requantizer_at(requantizers, 1),
+        requantizer_at(requantizers, 2),
+        requantizer_at(requantizers, 3),
+    )
     hidden, span = shared_memory(np.int32), 4 * width
     cell, gates, units = offset(hidden, width), offset(hidden, 2 * width), range(thread(), width, THREADS)
     for i in units:
@@ -70,11 +75,16 @@ def _int_lstm(
             gates[i] = look_up(table, shifted(given + total * recurrent[at], to_gate) + 2**15, spacing)
         barrier()
         for i in units:
-            admit, forget, candidate, reveal = gates[i], gates[width + i], gates[2 * width + i], gates[3 * width + i]
-            total = forget * cell[i] * own_field(to_cell, later) + admit * candidate * to_cell[0]
+            input_gate, forget_gate, candidate, output_gate = (
+                gates[i],
+                gates[width + i],
+                gates[2 * width + i],
+                gates[3 * width + i],
+            )
+            total = forget_gate * cell[i] * own_field(to_cell, later) + input_gate * candidate * to_cell[0]
             cell[i] = centred = shifted(total, to_cell) - to_cell[2]
-            squashed = look_up(tanh, rescaled(centred, to_tanh) + 2**15, tanh_spacing)
-            y[row * width + i] = code = rescaled(reveal * squashed, to_hidden)
+            squashed = look_up(tanh, requantize(centred, to_tanh) + 2**15, tanh_spacing)
+            y[row * width + i] = code = requantize(output_gate * squashed, to_hidden)
             _put(hidden, i, code - own_field(to_hidden, 1), narrow)
     for i in units:
         last_cell[sample * width + i] = cell[i] + to_cell[2]
@@ -89,18 +99,18 @@ def lstm(
 ) -> None:  # fmt: skip
     (batch, steps, width), centred, hiddens = y.shape, centred_weight(weight, weight_zero), (grids[1] or out, out)
     require_shared_memory(program, width, 6 * width)
-    from_input, *kept, admitted, to_tanh, to_hidden = multiplier
+    from_input, *kept, from_candidate, to_tanh, to_hidden = multiplier
     centres, narrow = [byte_centre(grid) for grid in hiddens], fits_dp4a(centred, *hiddens)
     starts = [(centre - grid.zero_point[0]) * centred.sum(1) for centre, grid in zip(centres, hiddens)]
-    stages = [
-        stage_table(Q12, from_input, shift[0], grids[0].zero_point[0]),
-        stage_table(cell_grid, admitted, shift[1], *kept, (grids[2] or cell_grid).zero_point[0]),
-        stage_table(Q12, to_tanh, shift[2]),
-        stage_table(out, to_hidden, shift[3], *centres),
+    requantizers = [
+        requantizer_table(Q12, from_input, shift[0], grids[0].zero_point[0]),
+        requantizer_table(cell_grid, from_candidate, shift[1], *kept, (grids[2] or cell_grid).zero_point[0]),
+        requantizer_table(Q12, to_tanh, shift[2]),
+        requantizer_table(out, to_hidden, shift[3], *centres),
     ]
     words, tables = by_term(centred, narrow), (sigmoid_table, tanh_table)
     constants = [
-        program.constant(each) for each in (words, np.dstack([recurrent_multiplier, starts]), np.array(stages))
+        program.constant(each) for each in (words, np.dstack([recurrent_multiplier, starts]), np.array(requantizers))
     ]
     constants += [padded_table(program, table) for table in tables]
     sizes = *(table_spacing(table, Q12) for table in tables), steps, width, len(words), narrow

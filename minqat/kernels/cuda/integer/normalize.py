@@ -10,7 +10,14 @@ import numpy as np
 from minqat.core.op import Array
 from minqat.integer.fixed_point import CODE, Grid, by_group
 from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, RECIPROCAL_BITS
-from minqat.kernels.cuda.integer.requantize import look_up, own_field, padded_table, rescaled, stage_at, stage_table
+from minqat.kernels.cuda.integer.requantize import (
+    look_up,
+    own_field,
+    padded_table,
+    requantize,
+    requantizer_at,
+    requantizer_table,
+)
 from minqat.kernels.cuda.intrinsics import offset, split
 from minqat.kernels.cuda.kernel import Ints, Kernel, Longs, LongsOut, Shorts, ShortsOut
 from minqat.kernels.cuda.memory import DeviceArray
@@ -22,18 +29,18 @@ from minqat.kernels.primitives import inline
 
 @Kernel
 def _int_layer_norm(
-    block: int, x: Shorts, gain: Longs, bias: Longs, stages: Longs, y: ShortsOut,
+    block: int, x: Shorts, gain: Longs, bias: Longs, requantizers: Longs, y: ShortsOut,
     precision: int, groups: int, rows: int, width: int, team: int,
 ) -> None:  # fmt: skip
     row, columns, _ = my_row(block, rows, width, team)
     start, group, total, squares = row * width, split(row, groups)[1], 0, 0
     for i in columns:
         total, squares = total + x[start + i], squares + x[start + i] * x[start + i]
-    total, stage = team_sum(total, team), stage_at(stages, group)
-    inverse = inverse_deviation(total, team_sum(squares, team), width, own_field(stage, 0), precision)
+    total, requantizer = team_sum(total, team), requantizer_at(requantizers, group)
+    inverse = inverse_deviation(total, team_sum(squares, team), width, own_field(requantizer, 0), precision)
     for i in columns:
         spread, at = width * x[start + i] - total, group * width + i
-        y[start + i] = rescaled(gained(spread, inverse, gain[at], bias[at]), stage)
+        y[start + i] = requantize(gained(spread, inverse, gain[at], bias[at]), requantizer)
 
 
 @launches("int_layer_norm")
@@ -43,8 +50,10 @@ def layer_norm(
 ) -> None:  # fmt: skip
     width = x.shape[-1]
     groups = max(gain.size // width, grids[0].groups, out.groups)
-    stages = stage_table(out, by_group(multiplier), by_group(shift), np.full((groups, 1), by_group(epsilon)))
-    constants = map(program.constant, (np.full((groups, width), gain), np.full((groups, width), bias), stages))
+    requantizers = requantizer_table(
+        out, by_group(multiplier), by_group(shift), np.full((groups, 1), by_group(epsilon))
+    )
+    constants = map(program.constant, (np.full((groups, width), gain), np.full((groups, width), bias), requantizers))
     add_rows(program, _int_layer_norm, x.size // width, width, x, *constants, y, precision, groups)
 
 
@@ -111,7 +120,7 @@ def _int_attend(
 
 @Kernel
 def _int_mix_values(
-    block: int, weights: Shorts, value: Shorts, stage: Longs, y: ShortsOut,
+    block: int, weights: Shorts, value: Shorts, requantizer: Longs, y: ShortsOut,
     value_zero: int, rows: int, queries: int, keys: int, heads: int, width: int, shared_value: int,
 ) -> None:  # fmt: skip
     """A row is one query. Heads that share their values are added up before they are mixed, which is exact."""
@@ -125,7 +134,7 @@ def _int_mix_values(
             for head in range(count):
                 weight += weights[head * keys + i]
             total += weight * (value[i * width] - value_zero)
-        y[row * width + column] = rescaled(total, stage)
+        y[row * width + column] = requantize(total, requantizer)
 
 
 @launches("int_attention")
@@ -139,5 +148,7 @@ def attention(
     scores, weights = program.scratch(rows * keys, np.int64), program.scratch(rows * keys, CODE)
     numbers = zeros[0], zeros[1], queries, heads, width // heads, causal
     add_rows(program, _int_attend, rows, keys, query, key, scores, weights, *_scoring(program, **scoring), *numbers)
-    stage, sizes = stage_table(out, multiplier, shift), (batch * queries, queries, keys, heads, y.shape[2])
-    program.spread(_int_mix_values, y.size, weights, value, program.constant(stage), y, zeros[2], *sizes, shared_value)
+    requantizer, sizes = requantizer_table(out, multiplier, shift), (batch * queries, queries, keys, heads, y.shape[2])
+    program.spread(
+        _int_mix_values, y.size, weights, value, program.constant(requantizer), y, zeros[2], *sizes, shared_value
+    )

@@ -1,4 +1,4 @@
-"""What the integer kernels share: the last stage of an op, and reading a table."""
+"""What the integer kernels share: requantization, and reading a table."""
 
 from __future__ import annotations
 
@@ -17,32 +17,32 @@ from minqat.kernels.primitives import inline
 _FIELDS = 8  # the multiplier, the shift, the zero point, the lowest and highest code, and three for the op's own use
 
 
-def stage_table(out: Grid, multiplier: ArrayLike, shift: ArrayLike, *own: ArrayLike) -> Array:
-    """A stage for each entry of these arrays, whose groups lie along axis -2."""
+def requantizer_table(out: Grid, multiplier: ArrayLike, shift: ArrayLike, *own: ArrayLike) -> Array:
+    """A requantizer for each entry of these arrays, whose groups lie along axis -2."""
     unused = [0] * (3 - len(own))
     fields = multiplier, shift, by_group(out.zeros), by_group(out.lows), out.qmax, *own, *unused
     return np.stack(np.broadcast_arrays(*fields), -1).astype(np.int64)
 
 
 @inline
-def stage_at(stages: Longs, index: int) -> Longs:
-    return offset(stages, _FIELDS * index)
+def requantizer_at(requantizers: Longs, index: int) -> Longs:
+    return offset(requantizers, _FIELDS * index)
 
 
 @inline
-def own_field(stage: Longs, number: int) -> int:
-    return stage[5 + number]
+def own_field(requantizer: Longs, number: int) -> int:
+    return requantizer[5 + number]
 
 
 @inline
-def shifted(total: int, stage: Longs) -> int:
+def shifted(total: int, requantizer: Longs) -> int:
     """The code of a total that is already multiplied."""
-    return clamp(round_shift(total, stage[1]) + stage[2], stage[3], stage[4])
+    return clamp(round_shift(total, requantizer[1]) + requantizer[2], requantizer[3], requantizer[4])
 
 
 @inline
-def rescaled(total: int, stage: Longs) -> int:
-    return shifted(total * stage[0], stage)
+def requantize(total: int, requantizer: Longs) -> int:
+    return shifted(total * requantizer[0], requantizer)
 
 
 def padded_table(program: Program, table: Array) -> DeviceArray:
