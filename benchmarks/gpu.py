@@ -25,8 +25,9 @@ from minqat.core.op import OPS, Spec
 from minqat.forecast.deployed import windows_for
 from minqat.forecast.tft import TFT
 from minqat.forecast.windows import TEST
-from minqat.ops.rounding import PER_TENSOR, sample_grid
+from minqat.ops.rounding import PER_TENSOR
 from tests.support.models import QUANTILES, calibrated, quantile_loss, random_batch
+from tests.support.samples.common import sample_grid
 
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-m", "slow or not slow", "-p", "no:cacheprovider", "--tb=short"]

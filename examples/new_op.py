@@ -14,14 +14,14 @@ import numpy as np
 
 import minqat as mq
 from minqat import nn
-from minqat.core.op import Role, Sample, define
+from minqat.core.op import Role, define
 from minqat.core.tensor import call
 from minqat.integer.ops.elementwise import table_constants
 from minqat.integer.rules import rule
 from minqat.kernels.cpu.lanes import Floats, load, store
 from minqat.kernels.cpu.program import Kernel, launches
 from minqat.kernels.primitives import LANES, absolute
-from minqat.ops.common import like_first, normal
+from minqat.ops.common import like_first
 from minqat.ops.elementwise import UNARY
 
 
@@ -39,13 +39,11 @@ define(
     infer=like_first,
     gradient=lambda node, g: [call("softsign_backward", g, node[0])],
     role=Role("rounds"),
-    samples=lambda rng: [Sample(3 * normal(rng, 3, 19))],
 )
 define(
     "softsign_backward",
     lambda g, x: g * slope(x),
     infer=like_first,
-    samples=lambda rng: [Sample(normal(rng, 3, 19), 3 * normal(rng, 3, 19))],
 )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
@@ -27,15 +27,6 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-
-class Sample:
-    """Arguments for one call of an op. The gradient checks and the kernel tests are made from these."""
-
-    def __init__(self, *inputs: Array | None, smooth: bool = True, **attrs: Any) -> None:
-        self.inputs: tuple[Any, ...] = inputs
-        self.attrs = attrs
-        self.smooth = smooth  # false where the call rounds, so that finite differences say nothing
 
 
 @dataclass(frozen=True)
@@ -73,7 +64,6 @@ class Op:
     name: str
     reference: Callable[..., Any]  # the definition: (*arrays, **attrs) -> an array or a tuple of them
     infer: Callable[..., Spec | Sequence[Spec]]  # the same on specs; refuses wrong shapes
-    samples: Callable[[np.random.Generator], Iterable[Sample]]
     gradient: Callable[..., Gradients] | None = None  # (node, *output gradients) -> input gradients
     role: Role | None = None  # None for an op that no deployed model holds
     results: int = 1  # outputs past these are saved for the gradient, and have none of their own

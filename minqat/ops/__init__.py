@@ -1,4 +1,4 @@
-"""The ops. Each is one record: its NumPy reference, shapes, gradient, role in quantization and samples."""
+"""The ops. Each is one record: its NumPy reference, shapes, gradient and role in quantization."""
 
 from minqat.ops import (
     attention,

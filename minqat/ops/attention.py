@@ -1,16 +1,15 @@
 """Multi-head attention. Its probabilities are a rounding site, and its causal mask is structure."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Role, Sample, Site, Spec, define
+from minqat.core.op import Array, Gradients, Role, Site, Spec, define
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call_all
-from minqat.ops.common import normal, real, require, require_shape
+from minqat.ops.common import real, require, require_shape
 from minqat.ops.normalize import softmax, softmax_backward
-from minqat.ops.rounding import fake_quant, sample_grid
+from minqat.ops.rounding import fake_quant
 
 
 def split_heads(x: Array, heads: int) -> Array:
@@ -84,37 +83,15 @@ def _infer(
     return [Spec((batch, queries, value_width), dtype), Spec((batch, heads, queries, keys), dtype)]
 
 
-def _samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for heads, width, queries, keys, causal, shared in (
-        (3, 5, 7, 19, True, True),
-        (2, 17, 5, 5, True, False),
-        (1, 3, 9, 2, False, False),
-        (4, 8, 3, 37, False, True),
-    ):
-        inputs = [normal(rng, 2, steps, heads * width) for steps in (queries, keys)]
-        inputs.append(normal(rng, 2, keys, width if shared else heads * width))
-        for grid in (None, sample_grid(1 / 16)):
-            yield Sample(*inputs, grid, smooth=grid is None, heads=heads, causal=causal, shared_value=shared)
-
-
-def _backward_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for sample in _samples(rng):
-        y, probabilities = attention(*sample.inputs, **sample.attrs)
-        del sample.attrs["causal"]
-        yield Sample(normal(rng, *y.shape), *sample.inputs, probabilities, **sample.attrs)
-
-
 define(
     "attention",
     attention,
     infer=_infer,
     gradient=_gradient,
     role=Role(sites=(Site("probability", fraction_bits=15),)),
-    samples=_samples,
 )
 define(
     "attention_backward",
     attention_backward,
     infer=lambda g, query, key, value, *_, **attrs: [query, key, value],
-    samples=_backward_samples,
 )

@@ -7,13 +7,12 @@ An op cannot raise. So a block that holds NaN or infinity, or whose scale or min
 an infinite scale and zeros, and decodes as NaN.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from minqat.core.op import Array, Sample, Spec, define
-from minqat.ops.common import like_first, normal, require
+from minqat.core.op import Array, Spec, define
+from minqat.ops.common import like_first, require
 
 BLOCK = 32
 
@@ -120,29 +119,10 @@ def _resized(spec: Spec, before: int, after: int, dtype: type) -> Spec:
     return Spec((*spec.shape[:-1], spec.shape[-1] // before * after), np.dtype(dtype))
 
 
-def _samples(rng: np.random.Generator) -> Iterator[Sample]:
-    ties = rng.integers(-16, 17, (6, 64)).astype(np.float32) / 2
-    magnitudes = normal(rng, 53, BLOCK) * (10.0 ** np.arange(-44, 9)[:, None]).astype(np.float32)
-    odd = normal(rng, 8, BLOCK)
-    odd[0], odd[1], odd[2], odd[3, 5], odd[4, 20], odd[5, 31] = 0, -0.0, -3, np.nan, np.inf, -np.inf
-    odd[6], odd[7, :3] = np.abs(odd[6]) - 7e4, (127, 0.49999997, -2.5)
-    for format in BLOCK_FORMATS:
-        for x in (normal(rng, 2, 3, 96), ties, magnitudes, odd):
-            yield Sample(x, format=format, smooth=False)
-
-
-def _encode_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    from ml_dtypes import bfloat16  # here, so that `import minqat` does not load it
-
-    for sample in _samples(rng):
-        yield from (sample, Sample(sample.inputs[0].astype(bfloat16), **sample.attrs))
-
-
 define(
     "encode_blocks",
     encode_blocks,
     infer=lambda x, format: _resized(x, BLOCK, BLOCK_FORMATS[format].nbytes, np.uint8),
-    samples=_encode_samples,
     exact=True,
     host_only=True,
 )
@@ -150,7 +130,6 @@ define(
     "decode_blocks",
     decode_blocks,
     infer=lambda data, format: _resized(data, BLOCK_FORMATS[format].nbytes, BLOCK, np.float32),
-    samples=lambda rng: [Sample(encode_blocks(*s.inputs, **s.attrs), **s.attrs) for s in _samples(rng)],
     exact=True,
     host_only=True,
 )
@@ -158,10 +137,6 @@ define(
     "fake_blocks",
     fake_blocks,
     infer=lambda x, on, format: like_first(x, _resized(x, BLOCK, BLOCK, np.float32)),
-    gradient=lambda node, g: [g, None],  # a block's scale holds all its values, so none is clipped
-    samples=lambda rng: [
-        *(Sample(s.inputs[0], np.array(1, np.float32), smooth=False, **s.attrs) for s in _samples(rng)),
-        Sample(normal(rng, 2, 64), np.array(0, np.float32), format="q4_0"),
-    ],
+    gradient=lambda node, g: [g, None],  # a block's scale holds all its values,
     exact=True,
 )

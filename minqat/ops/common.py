@@ -1,11 +1,11 @@
-"""What op records share: checks on shapes, and sample values."""
+"""What op records share: checks on shapes and dtypes."""
 
 from typing import Any
 
 import numpy as np
 
 from minqat.core.errors import MinqatError
-from minqat.core.op import Array, Shape, Spec
+from minqat.core.op import Shape, Spec
 
 
 def require(condition: object, message: str) -> None:
@@ -30,7 +30,3 @@ def require_shape(what: str, spec: Spec | None, shape: Shape) -> None:
 
 def like_first(first: Spec, *others: Spec | None, **attrs: Any) -> Spec:
     return Spec(first.shape, real(first))
-
-
-def normal(rng: np.random.Generator, *shape: int) -> Array:
-    return rng.standard_normal(shape).astype(np.float32)

@@ -1,13 +1,11 @@
 """Ops made of dot products or of looking up weights."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Role, Sample, Spec, define
+from minqat.core.op import Array, Gradients, Role, Spec, define
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call, call_all
-from minqat.ops.common import normal, real, require, require_shape
+from minqat.ops.common import real, require, require_shape
 
 
 def _by_group(x: Array, groups: int) -> Array:
@@ -42,9 +40,6 @@ def _linear_gradient(node: Node, g: Tensor) -> Gradients:
     )
 
 
-_LINEAR_SIZES = [((5,), 7, 3), ((2, 13), 19, 35), ((1,), 1, 17), ((), 4, 1), ((67, 5), 9, 16)]  # rows, in, out
-
-
 def _define_linear(name: str, groups: tuple[int, ...], role: Role) -> None:
     def infer(x: Spec, weight: Spec, bias: Spec | None) -> Spec:
         require(len(weight.shape) == 2 + len(groups), f"The weight cannot have shape {weight.shape}.")
@@ -53,12 +48,7 @@ def _define_linear(name: str, groups: tuple[int, ...], role: Role) -> None:
         require_shape("bias", bias, weight.shape[:-1])
         return Spec((*x.shape[:-1], weight.shape[-2]), real(x, weight, bias))
 
-    def samples(rng: np.random.Generator) -> Iterator[Sample]:
-        for rows, inputs, outputs in _LINEAR_SIZES:
-            bias = normal(rng, *groups, outputs) if outputs != 3 else None
-            yield Sample(normal(rng, *rows, *groups, inputs), normal(rng, *groups, outputs, inputs), bias)
-
-    define(name, linear, infer=infer, gradient=_linear_gradient, role=role, samples=samples)
+    define(name, linear, infer=infer, gradient=_linear_gradient, role=role)
 
 
 _define_linear("linear", (), Role(weight=1, bias=2))
@@ -69,21 +59,11 @@ define(
     "linear_backward_input",
     lambda g, weight: linear(g, weight.swapaxes(-1, -2), None),
     infer=lambda g, weight: Spec((*g.shape[:-1], weight.shape[-1]), g.dtype),
-    samples=lambda rng: [
-        Sample(normal(rng, *rows, *groups, outputs), normal(rng, *groups, outputs, inputs))
-        for rows, inputs, outputs in _LINEAR_SIZES
-        for groups in ((), (3,))
-    ],
 )
 define(
     "linear_backward_weight",
     linear_backward_weight,
     infer=lambda g, x, grouped: Spec((*g.shape[-1 - grouped :], x.shape[-1]), g.dtype),
-    samples=lambda rng: [
-        Sample(normal(rng, *rows, *groups, outputs), normal(rng, *rows, *groups, inputs), grouped=bool(groups))
-        for rows, inputs, outputs in _LINEAR_SIZES
-        for groups in ((), (3,))
-    ],
 )
 
 
@@ -99,7 +79,6 @@ define(
     infer=_infer_matmul,
     gradient=lambda node, g: [call("matmul", g, node[1].transpose()), call("matmul", node[0].transpose(), g)],
     role=Role(),
-    samples=lambda rng: [Sample(normal(rng, 2, 3, 7, 5), normal(rng, 2, 3, 5, 19))],
 )
 
 
@@ -115,13 +94,11 @@ define(
     infer=_infer_weighted_sum,
     gradient=lambda node, g: call_all("weighted_sum_backward", g, *node.inputs),
     role=Role(grouped_inputs=(1,)),
-    samples=lambda rng: [Sample(normal(rng, 2, 5, 3), normal(rng, 2, 5, 3, 19))],
 )
 define(
     "weighted_sum_backward",
     lambda g, weights, values: ((g[..., None, :] * values).sum(-1), g[..., None, :] * weights[..., None]),
     infer=lambda g, weights, values: [weights, values],
-    samples=lambda rng: [Sample(normal(rng, 2, 5, 19), normal(rng, 2, 5, 3), normal(rng, 2, 5, 3, 19))],
 )
 
 
@@ -155,26 +132,16 @@ def _infer_embedding(indices: Spec, table: Spec, *, sizes: tuple[int, ...]) -> S
     return Spec((*indices.shape, table.shape[-1]), real(table))
 
 
-def _embedding_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    yield Sample(rng.integers(0, 5, (3, 7), np.int32), normal(rng, 5, 19), sizes=(5,))
-    yield Sample(rng.integers(0, (2, 5, 3), (3, 7, 3), np.int32), normal(rng, 10, 19), sizes=(2, 5, 3))
-    yield Sample(np.array([[-1, 2], [2, 3]], np.int32), normal(rng, 5, 19), sizes=(2, 3), smooth=False)
-
-
 define(
     "embedding",
     embedding,
     infer=_infer_embedding,
     gradient=lambda node, g: [None, call("embedding_backward", g, node[0], **node.attrs)],
     role=Role(weight=1),
-    samples=_embedding_samples,
     exact=True,
 )
 define(
     "embedding_backward",
     embedding_backward,
     infer=lambda g, indices, sizes: Spec((sum(sizes), g.shape[-1]), g.dtype),
-    samples=lambda rng: [
-        Sample(normal(rng, *np.shape(s.inputs[0]), 19), s.inputs[0], **s.attrs) for s in _embedding_samples(rng)
-    ],
 )

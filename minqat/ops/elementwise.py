@@ -1,15 +1,15 @@
 """Ops that work value by value: arithmetic with broadcasting, activations, and the gated linear unit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from minqat.core.errors import MinqatError
-from minqat.core.op import Array, Gradients, Role, Sample, Site, Spec, define
+from minqat.core.op import Array, Gradients, Role, Site, Spec, define
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call, call_all
-from minqat.ops.common import like_first, normal, real, require_shape
-from minqat.ops.rounding import fake_quant, sample_grid
+from minqat.ops.common import like_first, real, require_shape
+from minqat.ops.rounding import fake_quant
 
 _ROLE = Role(grouped_inputs=(0, 1), grouped_result="like inputs")
 
@@ -30,13 +30,6 @@ def _unbroadcast(g: Tensor, source: Tensor) -> Tensor:
     return g if g.shape == source.shape else g.reshape(source.shape)
 
 
-def _binary_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    pairs = [((3, 19), (3, 19)), ((2, 5, 17), (2, 1, 17)), ((4, 1), (7,)), ((), (5,)), ((), ())]
-    for left, right in [*pairs, ((2, 1, 3, 1, 2), (2, 1, 3, 1))]:
-        away_from_zero = rng.uniform(0.5, 2, right) * rng.choice([-1, 1], right)
-        yield Sample(normal(rng, *left), np.asarray(away_from_zero, np.float32))
-
-
 Partial = Callable[[Tensor, Tensor, Tensor], Tensor]  # (g, a, b) -> the gradient of a, or of b
 
 
@@ -53,7 +46,6 @@ def _define_binary(name: str, reference: np.ufunc, *partials: Partial) -> None:
         infer=_broadcast,
         gradient=gradient if partials else None,
         role=_ROLE if partials else None,
-        samples=_binary_samples,
         exact=True,
         overwrites=True,
     )
@@ -99,24 +91,18 @@ UNARY: dict[str, tuple[Function, Function]] = {
 
 
 def _define_unary(name: str, function: Function, derivative: Function) -> None:
-    def inputs(rng: np.random.Generator) -> list[Array]:
-        values = [3 * normal(rng, 3, 19), normal(rng, 1), np.linspace(-80, 20, 37, dtype=np.float32)]
-        return [np.abs(x) + 0.1 for x in values] if name in ("log", "sqrt") else values[: 2 if name == "exp" else 3]
-
     define(
         name,
         function,
         infer=like_first,
         gradient=lambda node, g: [call(f"{name}_backward", g, node[0])],
         role=Role("moves" if name == "relu" else "rounds", grouped_inputs=(0,), grouped_result="like inputs"),
-        samples=lambda rng: [Sample(x) for x in inputs(rng)],
         overwrites=True,
     )
     define(
         f"{name}_backward",
         lambda g, x: g * derivative(x),
         infer=like_first,
-        samples=lambda rng: [Sample(normal(rng, *x.shape), x) for x in inputs(rng)],
         overwrites=True,
     )
 
@@ -140,24 +126,17 @@ def _infer_glu(value: Spec, gate: Spec, grid: Spec | None) -> Spec:
     return Spec(value.shape, real(value, gate))
 
 
-def _glu_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    yield Sample(normal(rng, 3, 19), 3 * normal(rng, 3, 19), None)
-    yield Sample(normal(rng, 3, 19), 3 * normal(rng, 3, 19), sample_grid(1 / 8), smooth=False)
-
-
 define(
     "glu",
     glu,
     infer=_infer_glu,
     gradient=lambda node, g: call_all("glu_backward", g, *node.inputs),
     role=Role(sites=(Site("gate", fraction_bits=15),), grouped_inputs=(0, 1), grouped_result="like inputs"),
-    samples=_glu_samples,
     overwrites=True,
 )
 define(
     "glu_backward",
     glu_backward,
     infer=lambda g, *_: [g, g],
-    samples=lambda rng: [Sample(normal(rng, 3, 19), *sample.inputs) for sample in _glu_samples(rng)],
     overwrites=True,
 )

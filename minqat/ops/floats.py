@@ -1,14 +1,13 @@
 """Fake quantization to a narrow float: float16, bfloat16 or float8."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from minqat.core.op import Array, Sample, Spec, define
+from minqat.core.op import Array, Spec, define
 from minqat.core.tensor import call
-from minqat.ops.common import normal, real, require
+from minqat.ops.common import real, require
 
 
 class FloatLayout(NamedTuple):
@@ -49,24 +48,10 @@ def _infer(x: Spec, grid: Spec | None, on: Spec, *, format: str) -> list[Spec]:
     return [Spec(x.shape, real(x)), Spec(x.shape, np.dtype(np.uint8))]
 
 
-def _samples(rng: np.random.Generator) -> Iterator[Sample]:
-    on = np.array(1, np.float32)
-    for format, layout in FLOAT_FORMATS.items():
-        any_bits = rng.integers(0, 2**32, 1001, np.uint32)
-        ties = any_bits >> max(0, 22 - layout.mantissa_bits) << max(0, 22 - layout.mantissa_bits)
-        ends = np.array([0, np.inf, -np.inf, np.nan, layout.largest, layout.smallest_normal / 3], np.float32)
-        for x in (any_bits.view(np.float32), ties.view(np.float32), ends):
-            yield Sample(x, None, on, format=format, smooth=False)
-        grid = rng.uniform(0.001, 0.1, (5, 3)).astype(np.float32)
-        yield Sample(normal(rng, 3, 19), grid, on, format=format, smooth=False)
-    yield Sample(normal(rng, 3, 19), None, np.array(0, np.float32), format="f16")
-
-
 define(
     "fake_float",
     fake_float,
     infer=_infer,
     gradient=lambda node, g: [call("keep_where", g, node.outputs[1]), None, None],
-    samples=_samples,
     exact=True,
 )

@@ -5,15 +5,14 @@ those rows, and pooling is their maximum or mean. Every device, the integer mode
 only this one move to have all three.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Role, Sample, Shape, Spec, define
+from minqat.core.op import Array, Gradients, Role, Shape, Spec, define
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call, call_all
-from minqat.ops.common import normal, real, require, require_shape
+from minqat.ops.common import real, require, require_shape
 
 Pair = tuple[int, int]
 
@@ -58,41 +57,19 @@ def patches_shape(images: Shape, *, kernel: Pair, stride: Pair, padding: Pair, e
     return images[0], *counts, images[1], kernel[0] * kernel[1]
 
 
-def patches_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for shape, kernel, stride, padding, edge in (
-        ((2, 3, 5, 7), (3, 3), (1, 1), (1, 1), False),
-        ((3, 2, 7, 6), (2, 3), (3, 2), (0, 3), False),
-        ((2, 19, 5, 4), (3, 2), (2, 1), (1, 1), True),
-        ((1, 1, 1, 1), (1, 1), (1, 1), (0, 0), False),
-    ):
-        yield Sample(normal(rng, *shape), kernel=kernel, stride=stride, padding=padding, edge=edge)
-
-
 define(
     "patches",
     patches,
     infer=lambda x, **window: Spec(patches_shape(x.shape, **window), real(x)),
     gradient=lambda node, g: [call("patches_backward", g, size=node[0].shape[2:], **node.attrs)],
     role=Role("moves"),
-    samples=patches_samples,
     exact=True,
 )
 define(
     "patches_backward",
     patches_backward,
     infer=lambda g, size, **_: Spec((g.shape[0], g.shape[3], *size), g.dtype),
-    samples=lambda rng: [
-        Sample(normal(rng, *patches(*s.inputs, **s.attrs).shape), size=s.inputs[0].shape[2:], **s.attrs)
-        for s in patches_samples(rng)
-    ],
 )
-
-
-def _row_max_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    yield from (Sample(normal(rng, 3, 7, width)) for width in (1, 4, 19))
-    tied = rng.integers(-2, 1, (21, 4)).astype(np.float32)
-    tied[0, 1:3] = np.nan
-    yield Sample(tied, smooth=False)
 
 
 define(
@@ -101,14 +78,12 @@ define(
     infer=lambda x: Spec(x.shape[:-1], real(x)),
     gradient=lambda node, g: [call("row_max_backward", g, node[0])],
     role=Role("moves"),
-    samples=_row_max_samples,
     exact=True,
 )
 define(
     "row_max_backward",  # Rounded values often tie. The first of them gets the whole gradient.
     lambda g, x: np.where(np.arange(x.shape[-1]) == x.argmax(-1, keepdims=True), g[..., None], 0),
     infer=lambda g, x: x,
-    samples=lambda rng: [Sample(normal(rng, *s.inputs[0].shape[:-1]), *s.inputs) for s in _row_max_samples(rng)],
     exact=True,
 )
 
@@ -153,24 +128,10 @@ def _infer_batch_norm(x: Spec, gain: Spec, bias: Spec, running: Spec, training: 
     return [Spec(x.shape, dtype), Spec(running.shape, dtype)]
 
 
-def _batch_norm_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for shape in ((5, 3, 4, 5), (7, 19), (2, 1, 37)):
-        for training in (0, 1):
-            gain, bias, running = normal(rng, shape[1]), normal(rng, shape[1]), normal(rng, 2, shape[1]) ** 2
-            yield Sample(normal(rng, *shape) + 3, gain, bias, running, np.array(training, np.float32), epsilon=1e-2)
-
-
-def _batch_norm_backward_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for sample in _batch_norm_samples(rng):
-        y, moments = batch_norm(*sample.inputs, **sample.attrs)
-        yield Sample(normal(rng, *y.shape), *sample.inputs[:2], moments, sample.inputs[4], **sample.attrs)
-
-
 # It has no role, because `prepare` folds it away.
-define("batch_norm", batch_norm, infer=_infer_batch_norm, gradient=_batch_norm_gradient, samples=_batch_norm_samples)
+define("batch_norm", batch_norm, infer=_infer_batch_norm, gradient=_batch_norm_gradient)
 define(
     "batch_norm_backward",
     batch_norm_backward,
     infer=lambda g, x, gain, *_, epsilon: [x, gain, gain],
-    samples=_batch_norm_backward_samples,
 )

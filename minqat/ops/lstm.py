@@ -4,16 +4,14 @@ Gates are in PyTorch's order: input, forget_gate, candidate, output. The four gr
 enter a sigmoid or tanh, those that leave one, the cell, and the hidden state. Each serves all time steps.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Role, Sample, Site, Spec, define
+from minqat.core.op import Array, Gradients, Role, Site, Spec, define
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call, call_all
-from minqat.ops.common import normal, real, require, require_shape
+from minqat.ops.common import real, require, require_shape
 from minqat.ops.elementwise import UNARY
-from minqat.ops.rounding import PER_TENSOR, fake_quant, sample_grid
+from minqat.ops.rounding import PER_TENSOR, fake_quant
 
 _GATE_FUNCTIONS = ("sigmoid", "sigmoid", "tanh", "sigmoid")
 
@@ -112,24 +110,6 @@ def _infer_backward(*inputs: Spec) -> list[Spec]:
     return [raw_gates, state, state, raw_cells]
 
 
-def _samples(rng: np.random.Generator) -> Iterator[Sample]:
-    # Coarse grids whose scales share no multiple, so that a missed site shows and no value sits on a tie.
-    coarse = [sample_grid(0.29), sample_grid(0.127), sample_grid(0.171), sample_grid(0.053, 2)]
-    for batch, steps, width, stateful in ((3, 4, 5, True), (7, 3, 19, False), (1, 1, 32, True)):
-        state = [normal(rng, batch, width) if stateful else None for _ in range(2)]
-        inputs = [2 * normal(rng, batch, steps, 4 * width), *state, normal(rng, 4 * width, width) / width**0.5]
-        yield Sample(*inputs, None, None, None, None)
-        yield Sample(*inputs, *coarse, smooth=False)
-
-
-def _backward_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for sample in _samples(rng):
-        hiddens, cell, *raw = lstm(*sample.inputs)
-        g, g_cell = normal(rng, *hiddens.shape), normal(rng, *cell.shape)
-        for arriving in ((g, g_cell), (g, None), (None, g_cell)):
-            yield Sample(*arriving, *sample.inputs[2:4], *raw, *sample.inputs[4:])
-
-
 define(
     "lstm",
     lstm,
@@ -145,7 +125,6 @@ define(
             Site("hidden", before=4, after=0),
         ),
     ),
-    samples=_samples,
     results=2,
 )
-define("lstm_backward", lstm_backward, infer=_infer_backward, samples=_backward_samples)
+define("lstm_backward", lstm_backward, infer=_infer_backward)

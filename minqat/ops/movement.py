@@ -1,15 +1,14 @@
 """Ops that move values without changing them, and the sum, whose gradient is one of those."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from minqat.core.device import Device
-from minqat.core.op import Array, Gradients, Role, Sample, Shape, Spec, define
+from minqat.core.op import Array, Gradients, Role, Shape, Spec, define
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call
-from minqat.ops.common import normal, real, require
+from minqat.ops.common import real, require
 
 _MOVES = Role("moves")
 
@@ -30,7 +29,6 @@ define(
     infer=_infer_reshape,
     gradient=lambda node, g: [g.reshape(node[0].shape)],
     role=_MOVES,
-    samples=lambda rng: [Sample(normal(rng, 3, 5, 2), shape=(-1, 10))],
     exact=True,
 )
 
@@ -46,11 +44,6 @@ define(
     infer=_infer_transpose,
     gradient=lambda node, g: [g.transpose(*np.argsort(node.attrs["axes"]).tolist())],
     role=_MOVES,
-    samples=lambda rng: [
-        Sample(normal(rng, 19, 5), axes=(1, 0)),
-        Sample(normal(rng, 2, 3, 5, 17), axes=(0, 2, 1, 3)),
-        Sample(normal(rng, 2, 3, 2, 3, 2), axes=(4, 2, 0, 3, 1)),
-    ],
     exact=True,
 )
 
@@ -72,17 +65,12 @@ define(
     infer=_infer_slice,
     gradient=_slice_gradient,
     role=_MOVES,
-    samples=lambda rng: [
-        *(Sample(normal(rng, 5, 7, 19), axis=axis, start=1, stop=4) for axis in range(3)),
-        Sample(rng.integers(-9, 2**31, (3, 7, 2), np.int32), axis=1, start=2, stop=7),
-    ],
     exact=True,
 )
 define(
     "pad",
     lambda x, axis, before, after: np.pad(x, [(before, after) if a == axis else (0, 0) for a in range(x.ndim)]),
     infer=lambda x, axis, before, after: Spec(_with_size(x.shape, axis, before + x.shape[axis] + after), x.dtype),
-    samples=lambda rng: [Sample(normal(rng, 3, 5, 7), axis=axis, before=axis, after=2 - axis) for axis in range(3)],
     exact=True,
 )
 
@@ -110,17 +98,12 @@ define(
     infer=_infer_concat,
     gradient=_concat_gradient,
     role=_MOVES,
-    samples=lambda rng: [
-        Sample(*(normal(rng, *_with_size((3, 5, 17), axis, size)) for size in (1, 4, 2)), axis=axis)
-        for axis in range(3)
-    ],
     exact=True,
 )
 define(
     "broadcast",
     lambda x, shape: np.broadcast_to(x, shape),
     infer=lambda x, shape: Spec(shape, x.dtype),
-    samples=lambda rng: [Sample(normal(rng, 3, 1, 19), shape=(3, 5, 19)), Sample(normal(rng, 3, 1), shape=(3, 21))],
     exact=True,
 )
 
@@ -140,18 +123,12 @@ def _sum_gradient(node: Node, g: Tensor) -> Gradients:
     return [call("broadcast", g.reshape(_summed_shape(x.shape, node.attrs["axes"], True)), shape=x.shape)]
 
 
-def _sum_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for axes in ((0,), (1,), (2,), (0, 2), (0, 1), (0, 1, 2), ()):
-        yield Sample(normal(rng, 3, 5, 19), axes=axes, keepdims=len(axes) == 2, mean=0 in axes)
-
-
 define(
     "sum",
     _sum,
     infer=lambda x, axes, keepdims, mean: Spec(_summed_shape(x.shape, axes, keepdims), real(x)),
     gradient=_sum_gradient,
     role=Role(),
-    samples=_sum_samples,
 )
 
 
@@ -165,6 +142,5 @@ define(
     lambda x, device: x,
     infer=_infer_move,
     gradient=lambda node, g: [g.to(node[0].device)],
-    samples=lambda rng: [],
 )
-define("all_reduce", lambda x, how: x, infer=lambda x, how: x, samples=lambda rng: [])
+define("all_reduce", lambda x, how: x, infer=lambda x, how: x)

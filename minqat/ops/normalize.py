@@ -1,13 +1,11 @@
 """Ops that normalise over the last axis."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Role, Sample, Site, Spec, define
+from minqat.core.op import Array, Gradients, Role, Site, Spec, define
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call, call_all
-from minqat.ops.common import like_first, normal, real, require, require_shape
+from minqat.ops.common import like_first, real, require, require_shape
 
 NORMALISED_SCALE = 2.0**-10  # stands in for the input scale when a layer norm's bias gets its grid
 
@@ -39,30 +37,17 @@ def _infer_layer_norm(x: Spec, gain: Spec, bias: Spec, *, epsilon: float) -> lis
     return [Spec(x.shape, dtype), Spec((*x.shape[:-1], 2), dtype)]
 
 
-def _layer_norm_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for ending in ((19,), (3, 32), (2,), (2, 37)):
-        yield Sample(normal(rng, 5, *ending) + 3, normal(rng, *ending), normal(rng, *ending), epsilon=1e-2)
-
-
-def _layer_norm_backward_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for sample in _layer_norm_samples(rng):
-        y, moments = layer_norm(*sample.inputs, **sample.attrs)
-        yield Sample(normal(rng, *y.shape), *sample.inputs[:2], moments)
-
-
 define(
     "layer_norm",
     layer_norm,
     infer=_infer_layer_norm,
     gradient=_layer_norm_gradient,
     role=Role(weight=1, bias=2, channel_axes=0, grouped_inputs=(0,), grouped_result="like inputs"),
-    samples=_layer_norm_samples,
 )
 define(
     "layer_norm_backward",
     layer_norm_backward,
     infer=lambda g, x, gain, moments: [x, gain, gain],
-    samples=_layer_norm_backward_samples,
     overwrites=True,
 )
 
@@ -87,11 +72,9 @@ define(
     infer=_infer_softmax,
     gradient=lambda node, g: [call("softmax_backward", g, node.outputs[0])],
     role=Role(result=Site("probability", fraction_bits=15)),
-    samples=lambda rng: [Sample(3 * normal(rng, 5, width) - 200) for width in (1, 9, 37)],
 )
 define(
     "softmax_backward",
     softmax_backward,
     infer=like_first,
-    samples=lambda rng: [Sample(normal(rng, 5, width), softmax(normal(rng, 5, width))) for width in (1, 9, 37)],
 )

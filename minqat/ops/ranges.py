@@ -1,15 +1,14 @@
 """Ops that find a grid's range from more than the extremes: from a histogram, or by learning it."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Sample, Spec, define
+from minqat.core.op import Array, Gradients, Spec, define
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor
-from minqat.ops.common import normal, real, require_shape
-from minqat.ops.rounding import AxisRange, bias_grid, channel_layout, sample_grid, scale_floor
+from minqat.ops.common import real, require_shape
+from minqat.ops.rounding import AxisRange, bias_grid, channel_layout, scale_floor
 
 # A magnitude's key is its float32 exponent and top 7 mantissa bits: 128 buckets to each power of two.
 KEY_SHIFT = 16
@@ -41,14 +40,7 @@ def _infer_histogram(x: Spec, due: Spec, *, axes: AxisRange) -> list[Spec]:
     return [Spec((channels, 2, KEYS), real(x)), Spec((2, channels), real(x))]
 
 
-def _histogram_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for shape, axes in (((137,), (0, 0)), ((3, 5, 19), (1, 2)), ((40, 3), (1, 2)), ((), (0, 0))):
-        for due in (0, 1):
-            yield Sample(np.asarray(np.round(normal(rng, *shape), 1)), np.array(due, np.float32), axes=axes)
-    yield Sample(np.array([0, -0.0, 1e-20, 2**-32, 2**32, -1e12], np.float32), np.array(1, np.float32), axes=(0, 0))
-
-
-define("histogram", histogram, infer=_infer_histogram, samples=_histogram_samples)
+define("histogram", histogram, infer=_infer_histogram)
 
 
 def row_moments(rows: Array) -> Array:
@@ -79,25 +71,17 @@ def squared_errors(starts: Array, stops: Array, counts: Array, scale: Array, lea
     return np.divide(integral, stops - starts, out=within_a_step, where=last > first) @ counts * scale**2
 
 
-def _squared_errors_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    edges = np.sort(np.append(rng.standard_t(2, 37), [0.3, 0.3]))
-    grids = np.geomspace(0.01, 3, 5), np.arange(-4.0, 1), np.arange(5.0, 100, 20)
-    yield Sample(edges[:-1], edges[1:], rng.integers(1, 9, 38).astype(np.float64), *grids)
-
-
 _DOUBLE = np.dtype(np.float64)
 define(
     "tally",
     tally,
     infer=lambda x: [Spec((5, 1), _DOUBLE), Spec((2 * SIGN,), np.dtype(np.int32))],
-    samples=lambda rng: [Sample(np.round(normal(rng, 137), 1)), Sample(normal(rng, 1) - 50)],
     host_only=True,
 )
 define(
     "squared_errors",
     squared_errors,
     infer=lambda starts, stops, counts, scale, *_: Spec(scale.shape, _DOUBLE),
-    samples=_squared_errors_samples,
     host_only=True,
 )
 
@@ -146,20 +130,10 @@ def _infer_learned_grids(
     return [Spec(shape, real(shifts)) for shape in (start.shape, shifts.shape, *of_bias)]
 
 
-def _learned_grids_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    start = sample_grid(rng.uniform(0.1, 1, 19))
-    yield Sample(normal(rng, 2, 19), start, None, None, pace=3.0, damping=1.0, symmetric=True)
-    for channels, groups, symmetric in ((15, 3, True), (15, 1, False), (3, 3, False), (1, 1, False)):
-        start = sample_grid(10 ** rng.uniform(-10, 0, channels), rng.integers(-8, 8, channels))
-        inputs = normal(rng, 2, channels), start, normal(rng, 3, 5), sample_grid(rng.uniform(0.01, 0.1, groups))
-        yield Sample(*inputs, pace=0.7, damping=0.3, symmetric=symmetric, smooth=False)
-
-
 define(
     "learned_grids",
     learned_grids,
     infer=_infer_learned_grids,
     gradient=_learned_grids_gradient,
-    samples=_learned_grids_samples,
     exact=True,
 )

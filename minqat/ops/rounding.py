@@ -7,16 +7,15 @@ over: (0, 0) means one grid for the whole tensor.
 """
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from minqat.core.errors import MinqatError
-from minqat.core.op import Array, Gradients, Sample, Shape, Spec, define
+from minqat.core.op import Array, Gradients, Shape, Spec, define
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call
-from minqat.ops.common import like_first, normal, real, require_shape
+from minqat.ops.common import like_first, real, require_shape
 
 AxisRange = tuple[int, int]
 BIAS_LIMIT = 2**30  # half of an int32 accumulator, which leaves the other half to the products
@@ -85,30 +84,11 @@ def _infer_fake_quantize(x: Spec, grid: Spec, *, axes: AxisRange) -> list[Spec]:
     return [Spec(x.shape, real(x)), Spec(x.shape, np.dtype(np.uint8))]
 
 
-def sample_grid(scale: ArrayLike, zero_point: ArrayLike = 0, bits: int = 4, on: int = 1) -> Array:
-    rows = np.broadcast_arrays(np.ravel(scale), zero_point, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, on)
-    return np.array(rows, np.float32)
-
-
-_SAMPLE_LAYOUTS = [((37,), (0, 0)), ((3, 5, 19), (1, 2)), ((4, 21), (1, 2)), ((2, 3, 32), (0, 2)), ((), (0, 0))]
-
-
-def _fake_quantize_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for shape, axes in _SAMPLE_LAYOUTS:
-        channels = channel_layout(shape, axes)[1]
-        grid = sample_grid(rng.uniform(0.05, 0.4, channels), rng.integers(-3, 4, channels))
-        ties = (rng.integers(-12, 12, shape) + np.float32(0.5)).astype(np.float32) * along(grid, shape, axes)[0]
-        for x in (normal(rng, *shape), ties, np.nextafter(ties, np.float32(0))):
-            yield Sample(np.asarray(x), grid, axes=axes, smooth=False)
-    yield Sample(normal(rng, 3, 7), sample_grid(0.1, on=0), axes=PER_TENSOR)
-
-
 define(
     "fake_quantize",
     fake_quantize,
     infer=_infer_fake_quantize,
     gradient=fake_quantize_gradient,
-    samples=_fake_quantize_samples,
     exact=True,
     overwrites=True,
 )
@@ -116,7 +96,6 @@ define(
     "keep_where",
     lambda g, inside: np.where(inside, g, 0),
     infer=like_first,
-    samples=lambda rng: [Sample(normal(rng, 5, 7), rng.integers(0, 2, (5, 7), np.uint8))],
     exact=True,
     overwrites=True,
 )
@@ -124,9 +103,6 @@ define(
     "grid_gradient",
     grid_gradient,
     infer=lambda g, x, grid, axes: grid,
-    samples=lambda rng: [
-        Sample(normal(rng, *np.shape(s.inputs[0])), *s.inputs, **s.attrs) for s in _fake_quantize_samples(rng)
-    ],
 )
 
 
@@ -138,20 +114,10 @@ def extremes(x: Array, due: Array, *, axes: AxisRange) -> Array:
     return np.stack([-values.min((0, 2)), values.max((0, 2))])
 
 
-def _extremes_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for shape, axes in _SAMPLE_LAYOUTS:
-        for offset, due in ((9, 1), (-9, 1), (0, 0)):
-            yield Sample(np.asarray(normal(rng, *shape) + offset), np.array(due, np.float32), axes=axes)
-        poisoned = normal(rng, *shape)
-        poisoned.flat[poisoned.size // 2] = np.nan
-        yield Sample(poisoned, np.array(1, np.float32), axes=axes)
-
-
 define(
     "extremes",
     extremes,
     infer=lambda x, due, axes: Spec((2, channel_layout(x.shape, axes)[1]), real(x)),
-    samples=_extremes_samples,
     exact=True,
 )
 
@@ -219,16 +185,4 @@ def _infer_weight_grids(
     return [Spec((5, size), real(weight)) for size in sizes]
 
 
-def _weight_grids_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    on = np.array(1, np.float32)
-    for channels, groups, symmetric in ((15, 3, True), (15, 1, False), (3, 3, False), (1, 1, True)):
-        weight, bias = normal(rng, 3, 5, 19), normal(rng, 3, 5)
-        weight[0, 0], weight[0, 1], bias[0, 1] = 0, 0, 0
-        weight[1] *= 1e-9
-        grid = sample_grid(rng.uniform(0.01, 0.1, groups))
-        attrs = {"channels": channels, "qmin": -7 if symmetric else -8, "qmax": 7, "symmetric": symmetric}
-        yield Sample(weight, bias, grid, on, **attrs)  # type: ignore[arg-type]
-        yield Sample(weight, None, None, on, **attrs)  # type: ignore[arg-type]
-
-
-define("weight_grids", weight_grids, infer=_infer_weight_grids, samples=_weight_grids_samples, exact=True)
+define("weight_grids", weight_grids, infer=_infer_weight_grids, exact=True)

@@ -1,12 +1,10 @@
 """Ops that only training needs: dropout, cross-entropy, and the optimizers' updates."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from minqat.core.op import Array, Role, Sample, Spec, define
+from minqat.core.op import Array, Role, Spec, define
 from minqat.core.tensor import call
-from minqat.ops.common import like_first, normal, real, require, require_shape
+from minqat.ops.common import like_first, real, require, require_shape
 from minqat.ops.normalize import softmax
 
 SCRAMBLE_MULTIPLIERS = (0x7FEB352D, 0x846CA68B)  # Chris Wellons's "lowbias32" constants
@@ -38,16 +36,6 @@ define(
     infer=like_first,
     gradient=lambda node, g: [call("dropout", g, *node.inputs[1:], **node.attrs)],
     role=Role("vanishes", grouped_inputs=(0,), grouped_result="like inputs"),
-    samples=lambda rng: [
-        Sample(
-            normal(rng, 3, 37),
-            np.array(rate, np.float32),
-            rng.integers(0, 2**31, 2, np.int32),
-            np.array([draw * 7], np.int32),
-            draw=draw,
-        )
-        for draw, rate in enumerate((0.3, 0.9, 0))
-    ],
     exact=True,
     overwrites=True,
 )
@@ -72,23 +60,16 @@ def _infer_cross_entropy(logits: Spec, labels: Spec) -> Spec:
     return Spec(labels.shape, real(logits))
 
 
-def _cross_entropy_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    yield Sample(3 * normal(rng, 5, 19) + 100, rng.integers(0, 19, 5, np.int32))
-    yield Sample(normal(rng, 5, 3), np.array([0, 3, -1, 2, 1], np.int32), smooth=False)
-
-
 define(
     "cross_entropy",
     cross_entropy,
     infer=_infer_cross_entropy,
     gradient=lambda node, g: [call("cross_entropy_backward", g, *node.inputs)],
-    samples=_cross_entropy_samples,
 )
 define(
     "cross_entropy_backward",
     lambda g, logits, labels: g[..., None] * (softmax(logits) - _one_hot(labels, logits.shape[-1])),
     infer=lambda g, logits, labels: logits,
-    samples=lambda rng: [Sample(normal(rng, 5), *sample.inputs) for sample in _cross_entropy_samples(rng)],
 )
 
 
@@ -102,17 +83,10 @@ def clip_factor(max_norm: Array, loss: Array | None, *gradients: Array) -> Array
     return np.asarray(np.nan if not finite else max_norm / norm if norm > max_norm else 1.0)
 
 
-def _clip_factor_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for max_norm, loss, last in ((1, None, 0), (np.inf, 2, 0), (1, np.inf, 0), (1, 2, np.nan), (99, 2, np.inf)):
-        scalars = [None if value is None else np.array(value, np.float32) for value in (max_norm, loss, last)]
-        yield Sample(*scalars[:2], normal(rng, 3, 19), normal(rng, 700), scalars[2])
-
-
 define(
     "clip_factor",
     clip_factor,
     infer=lambda max_norm, loss, *gradients: Spec((), real(*gradients)),
-    samples=_clip_factor_samples,
 )
 
 
@@ -136,23 +110,15 @@ def adam(weight: Array, mean: Array, square: Array, g: Array, factor: Array, set
     return weight - rate * (direction + weight_decay * weight), mean, square
 
 
-def _update_samples(rng: np.random.Generator, moments: int, settings: list[float]) -> Iterator[Sample]:
-    for factor in (0.5, np.nan):
-        arrays = [normal(rng, 3, 19), *(normal(rng, 3, 19) ** 2 for _ in range(moments)), normal(rng, 3, 19)]
-        yield Sample(*arrays, np.array(factor, np.float32), np.array(settings, np.float32))
-
-
 define(
     "sgd",
     sgd,
     infer=lambda weight, *_: [weight] * 2,
-    samples=lambda rng: _update_samples(rng, 1, [0.1, 0.01, 0.9]),
     updates=(0, 1),
 )
 define(
     "adam",
     adam,
     infer=lambda weight, *_: [weight] * 3,
-    samples=lambda rng: _update_samples(rng, 2, [0.1, 0.01, 0.1, 0.01, 1e-3, 2, 3]),
     updates=(0, 1, 2),
 )

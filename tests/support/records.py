@@ -4,6 +4,7 @@ import numpy as np
 
 from minqat.core.device import NUMPY, Call
 from minqat.core.op import OPS, Spec
+from tests.support.samples.common import SAMPLES
 
 # The engine carries these out itself, so no device has a kernel for them.
 ENGINE_OPS = {"move", "all_reduce", "reshape"}
@@ -13,7 +14,7 @@ GUARD = 256  # bytes on each side of an output, which a kernel must leave alone
 
 
 def samples(name, seed=0):
-    return list(OPS[name].samples(np.random.default_rng(seed)))
+    return list(SAMPLES[name](np.random.default_rng(seed)))
 
 
 def run(backend, op, sample):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minqat.core.errors import MinqatError
-from minqat.core.op import OPS, Array, Sample, Shape, Spec, define
+from minqat.core.op import OPS, Array, Shape, Spec, define
 from minqat.integer.fixed_point import (
     CODE,
     Grid,
@@ -22,7 +21,6 @@ from minqat.integer.fixed_point import (
     require_single,
     round_shift,
 )
-from minqat.integer.ops.samples import random_codes, random_grid
 from minqat.ops.common import require
 from minqat.ops.dense import exact_product, table_rows
 
@@ -102,29 +100,7 @@ def _infer_linear(
     return code_spec(shape)
 
 
-def random_weight(rng: np.random.Generator, bits: int, *shape: int, affine: bool = False) -> Weight:
-    limit = 2 ** (bits - 1) - 1
-    scale = rng.uniform(0.5, 2, shape[:-1]) / limit / math.sqrt(shape[-1])
-    zero_point = rng.integers(-limit, limit + 1, shape[:-1]) * affine
-    return Weight(rng.integers(-limit, limit + 1, shape), scale, zero_point)
-
-
-def _linear_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    # (rows, groups, inputs, outputs, input bits, weight bits, output bits). The last three overflow int32.
-    for case, (rows, groups, inputs, outputs, *bits) in enumerate([
-        ((2, 7), (), 19, 35, 8, 8, 8), ((53,), (3,), 32, 16, 8, 2, 4), ((5,), (3,), 1, 17, 16, 8, 8),
-        ((1,), (), 7, 1, 4, 4, 16), ((3,), (), 1500, 5, 16, 8, 16), ((2,), (2,), 9, 19, 16, 16, 16),
-        ((3,), (), 5, 3, 8, 16, 8),
-    ]):  # fmt: skip
-        source = random_grid(rng, bits[0], groups=groups[0] if groups and case != 2 else 1)
-        out = random_grid(rng, bits[2], groups=math.prod(groups), rectified=case == 1)
-        weight = random_weight(rng, bits[1], *groups, outputs, inputs, affine=case % 3 == 0)
-        bias = None if case == 3 else rng.uniform(-1, 1, (*groups, outputs)) * 0.01 ** (sum(bits[:2]) > 24)
-        x = random_codes(rng, source, *rows, *groups, inputs)
-        yield Sample(x, grids=[source], out=out, **linear_constants(source, weight, bias, out))
-
-
-define("int_linear", int_linear, infer=_infer_linear, samples=_linear_samples, exact=True)
+define("int_linear", int_linear, infer=_infer_linear, exact=True)
 
 
 def embedding_constants(weight: Weight, out: Grid) -> Constants:
@@ -160,14 +136,7 @@ def _infer_embedding(
     return code_spec(shape)
 
 
-def _embedding_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for sizes, shape in (((5,), (3, 7)), ((2, 5, 3), (3, 7, 3))):
-        out, weight = random_grid(rng, 8, 0.5), random_weight(rng, 4, sum(sizes), 19, affine=len(sizes) > 1)
-        indices = rng.integers(-1, np.add(sizes, 1), shape, np.int32)
-        yield Sample(indices, grids=[None], out=out, sizes=sizes, **embedding_constants(weight, out))
-
-
-define("int_embedding", int_embedding, infer=_infer_embedding, samples=_embedding_samples, exact=True)
+define("int_embedding", int_embedding, infer=_infer_embedding, exact=True)
 
 
 def weighted_sum_constants(weights: Grid, values: Grid, count: int, out: Grid) -> Constants:
@@ -195,14 +164,7 @@ def _infer_weighted_sum(
     return code_spec(shape)
 
 
-def _weighted_sum_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for bits, groups in ((8, 3), (16, 1)):
-        grids, out = [random_grid(rng, 16, 1), random_grid(rng, bits, groups=groups)], random_grid(rng, bits)
-        inputs = random_codes(rng, grids[0], 2, 5, 3), random_codes(rng, grids[1], 2, 5, 3, 19)
-        yield Sample(*inputs, grids=grids, out=out, **weighted_sum_constants(grids[0], grids[1], 3, out))
-
-
-define("int_weighted_sum", int_weighted_sum, infer=_infer_weighted_sum, samples=_weighted_sum_samples, exact=True)
+define("int_weighted_sum", int_weighted_sum, infer=_infer_weighted_sum, exact=True)
 
 
 def scaling_constants(factor: Array, bound: float, out: Grid) -> Constants:
@@ -227,20 +189,7 @@ def _infer_matmul(a: Spec, b: Spec, *, grids: Sequence[Grid], **constants: Any) 
     return code_spec(shape)
 
 
-def _matmul_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for bits in (8, 16):
-        left, right, out = random_grid(rng, bits), random_grid(rng, bits), random_grid(rng, bits, 40)
-        constants = scaling_constants(left.scales * right.scales, 5 * left.reach * right.reach, out)
-        yield Sample(
-            random_codes(rng, left, 2, 3, 7, 5),
-            random_codes(rng, right, 2, 3, 5, 19),
-            grids=[left, right],
-            out=out,
-            **constants,
-        )
-
-
-define("int_matmul", int_matmul, infer=_infer_matmul, samples=_matmul_samples, exact=True)
+define("int_matmul", int_matmul, infer=_infer_matmul, exact=True)
 
 
 def int_sum(x: Array, *, grids: Sequence[Grid], out: Grid, axis: int, multiplier: Array, shift: Array) -> Array:
@@ -254,11 +203,4 @@ def _infer_sum(x: Spec, *, grids: Sequence[Grid], axis: int, **constants: Any) -
     return code_spec((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
 
 
-def _sum_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for axis, bits in ((1, 8), (2, 16)):
-        source, out = random_grid(rng, bits), random_grid(rng, bits, 20)
-        constants = scaling_constants(source.scales, 19 * source.reach, out)
-        yield Sample(random_codes(rng, source, 3, 5, 19), grids=[source], out=out, axis=axis, **constants)
-
-
-define("int_sum", int_sum, infer=_infer_sum, samples=_sum_samples, exact=True)
+define("int_sum", int_sum, infer=_infer_sum, exact=True)

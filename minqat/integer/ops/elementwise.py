@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from minqat.core.op import Array, Sample, Spec, define
+from minqat.core.op import Array, Spec, define
 from minqat.integer.fixed_point import (
     Grid,
     build_table,
@@ -20,7 +20,6 @@ from minqat.integer.fixed_point import (
     table_spacing,
 )
 from minqat.integer.ops.dense import Constants, shape_of
-from minqat.integer.ops.samples import random_codes, random_grid
 from minqat.ops.common import require
 from minqat.ops.elementwise import UNARY
 
@@ -76,32 +75,11 @@ def _infer_multiply(a: Spec, b: Spec, *, grids: Sequence[Grid], out: Grid, multi
     return _broadcast_spec([a, b], grids, out)
 
 
-def _operands(rng: np.random.Generator) -> Iterator[tuple[list[Array], list[Grid], Grid]]:
-    for bits, shapes, groups in (
-        (8, [(2, 3, 19), (2, 3, 19)], (3, 1, 3)),
-        (16, [(2, 5, 17), (2, 1, 17)], (1, 1, 1)),
-        (4, [(4, 3, 1), (7,)], (3, 1, 1)),
-        (16, [(5,), ()], (1, 1, 1)),
-    ):
-        *grids, out = (random_grid(rng, bits, groups=count, rectified=bits == 4 and count == 1) for count in groups)
-        yield [random_codes(rng, grid, *shape) for grid, shape in zip(grids, shapes)], grids, out
-
-
-def _add_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for inputs, grids, out in _operands(rng):
-        for signs in ((1,), (1, 1), (1, -1)):
-            used = grids[: len(signs)]
-            yield Sample(*inputs[: len(signs)], grids=used, out=out, **add_constants(used, signs, out))
-
-
-define("int_add", int_add, infer=_infer_add, samples=_add_samples, exact=True, overwrites=True)
+define("int_add", int_add, infer=_infer_add, exact=True, overwrites=True)
 define(
     "int_multiply",
     int_multiply,
     infer=_infer_multiply,
-    samples=lambda rng: [
-        Sample(*xs, grids=grids, out=out, **multiply_constants(grids, out)) for xs, grids, out in _operands(rng)
-    ],
     exact=True,
     overwrites=True,
 )
@@ -133,12 +111,4 @@ def _infer_table(x: Spec, *, grids: Sequence[Grid], out: Grid, table: Array, fun
     return _broadcast_spec([x], grids, out)
 
 
-def _table_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for function, bits, groups in (("elu", 8, 3), ("tanh", 16, 1), ("gelu", 12, 3), ("sigmoid", 2, 1)):
-        source, out = random_grid(rng, bits, groups=groups), random_grid(rng, bits, 3, groups)
-        yield Sample(
-            random_codes(rng, source, 2, 3, 75), grids=[source], out=out, **table_constants(function, source, out)
-        )
-
-
-define("int_table", int_table, infer=_infer_table, samples=_table_samples, exact=True, overwrites=True)
+define("int_table", int_table, infer=_infer_table, exact=True, overwrites=True)

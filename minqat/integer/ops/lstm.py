@@ -6,12 +6,12 @@ first step, and row 1 all later ones.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from minqat.core.op import Array, Sample, Spec, define
+from minqat.core.op import Array, Spec, define
 from minqat.integer.fixed_point import (
     Q12,
     Q15,
@@ -29,11 +29,9 @@ from minqat.integer.ops.dense import (
     Weight,
     accumulator_bound,
     centred_weight,
-    random_weight,
     shape_of,
 )
 from minqat.integer.ops.elementwise import look_up, require_table
-from minqat.integer.ops.samples import random_codes, random_grid
 from minqat.ops.common import require
 from minqat.ops.dense import exact_product
 from minqat.ops.elementwise import sigmoid
@@ -118,14 +116,4 @@ def _infer(
     return [code_spec(shape), code_spec(shape[::2])]
 
 
-def _samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for batch, steps, width, bits, stateful in ((3, 4, 5, 8, True), (7, 3, 19, 4, False), (1, 2, 32, 16, True)):
-        grids = [random_grid(rng, 16, 18), *(random_grid(rng, n) if stateful else None for n in (bits, 16))]
-        out, cell = random_grid(rng, bits, 2), random_grid(rng, 16, 3)
-        shapes = (batch, steps, 4 * width), (batch, width), (batch, width)
-        inputs = [None if grid is None else random_codes(rng, grid, *shape) for grid, shape in zip(grids, shapes)]
-        weight = random_weight(rng, bits, 4 * width, width, affine=bits != 8)
-        yield Sample(*inputs, grids=grids, out=out, cell_grid=cell, **lstm_constants(grids, weight, out, cell))
-
-
-define("int_lstm", int_lstm, infer=_infer, samples=_samples, exact=True, results=2)
+define("int_lstm", int_lstm, infer=_infer, exact=True, results=2)

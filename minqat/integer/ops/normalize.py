@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from minqat.core.op import Array, Sample, Spec, define
+from minqat.core.op import Array, Spec, define
 from minqat.integer.fixed_point import (
     MAX_TOTAL,
     Q15,
@@ -26,7 +25,6 @@ from minqat.integer.fixed_point import (
     round_shift,
 )
 from minqat.integer.ops.dense import Constants, Weight, bias_codes, require_scaling, scaling_constants, shape_of
-from minqat.integer.ops.samples import random_codes, random_grid
 from minqat.ops.attention import join_heads, split_heads, visible
 from minqat.ops.common import require
 from minqat.ops.normalize import NORMALISED_SCALE
@@ -102,17 +100,7 @@ def _infer_layer_norm(
     return x
 
 
-def _layer_norm_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for bits, ending, groups in ((8, (19,), 1), (16, (3, 37), 3), (2, (2,), 1), (16, (1,), 1), (8, (32,), 5)):
-        source, out = random_grid(rng, bits, groups=groups), random_grid(rng, max(4, bits), groups=groups)
-        gain = Weight(rng.integers(-32767, 32768, ending), np.array([1 / 20000]), np.zeros(1))
-        x = random_codes(rng, source, 2, 5, *ending)
-        x[0, 0], x[0, 1] = 1, x[0, 1] % 2  # no variance, and nearly none
-        constants = layer_norm_constants(source, gain, rng.uniform(-1, 1, ending), 1e-5, out)
-        yield Sample(x, grids=[source], out=out, **constants)
-
-
-define("int_layer_norm", int_layer_norm, infer=_infer_layer_norm, samples=_layer_norm_samples, exact=True)
+define("int_layer_norm", int_layer_norm, infer=_infer_layer_norm, exact=True)
 
 EXPONENT_BITS = 16  # fraction bits of an exponent of 2
 EXPONENTIAL_BITS = 24  # fraction bits of an exponential
@@ -163,18 +151,7 @@ def _infer_softmax(x: Spec, *, grids: Sequence[Grid], out: Grid, **constants: Ar
     return x
 
 
-def _softmax_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for bits, span, width in ((8, 6, 9), (16, 90, 37), (16, 1, 1), (4, 1e6, 5)):
-        source = random_grid(rng, bits, span)
-        yield Sample(
-            random_codes(rng, source, 5, width),
-            grids=[source],
-            out=Q15,
-            **softmax_constants(source.scales, 2 * source.reach),
-        )
-
-
-define("int_softmax", int_softmax, infer=_infer_softmax, samples=_softmax_samples, exact=True)
+define("int_softmax", int_softmax, infer=_infer_softmax, exact=True)
 
 
 def attention_bounds(grids: Sequence[Grid], depth: int, keys: int, heads: int) -> tuple[int, int]:
@@ -212,19 +189,4 @@ def _infer_attention(
     return code_spec(shape)
 
 
-def _attention_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for bits, heads, depth, queries, keys, causal, shared in (
-        (8, 3, 5, 7, 19, True, True),
-        (16, 2, 17, 5, 5, True, False),
-        (4, 1, 3, 9, 2, False, False),
-        (8, 4, 8, 3, 37, False, True),
-    ):
-        grids, out = [random_grid(rng, bits, 3) for _ in range(3)], random_grid(rng, bits, 3)
-        shapes = (queries, heads * depth), (keys, heads * depth), (keys, depth if shared else heads * depth)
-        options: dict[str, Any] = {"heads": heads, "shared_value": shared, "out": out}
-        constants = attention_constants(grids, heads * depth, keys, **options)
-        inputs = [random_codes(rng, grid, 2, *shape) for grid, shape in zip(grids, shapes)]
-        yield Sample(*inputs, grids=grids, causal=causal, **options, **constants)
-
-
-define("int_attention", int_attention, infer=_infer_attention, samples=_attention_samples, exact=True)
+define("int_attention", int_attention, infer=_infer_attention, exact=True)

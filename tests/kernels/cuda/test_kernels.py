@@ -5,14 +5,15 @@ import math
 import numpy as np
 import pytest
 
-from minqat.core.op import OPS, Sample
+from minqat.core.op import OPS
 from minqat.integer.fixed_point import Grid
-from minqat.integer.ops.dense import linear_constants, random_weight
+from minqat.integer.ops.dense import linear_constants
 from minqat.integer.ops.lstm import lstm_constants
-from minqat.integer.ops.samples import random_codes, random_grid
-from minqat.ops.common import normal
-from minqat.ops.rounding import channel_layout, sample_grid
+from minqat.ops.rounding import channel_layout
 from tests.support.records import GPU_OPS, assert_matches_reference
+from tests.support.samples.common import Sample, normal, sample_grid
+from tests.support.samples.integer.common import random_codes, random_grid
+from tests.support.samples.integer.dense import random_weight
 
 pytestmark = pytest.mark.slow
 ON = np.array(1, np.float32)
