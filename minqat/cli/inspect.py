@@ -18,7 +18,7 @@ from minqat.formats.tensor import open_checkpoint
 from minqat.integer import file as model_file
 from minqat.integer.contents import contents
 from minqat.integer.model import load
-from minqat.io.files import load_header
+from minqat.io.safetensors import load_header
 
 Facts = dict[str, Any]
 _OTHER_FILES = {  # that minqat writes, by suffix

@@ -15,7 +15,8 @@ from minqat.export import gguf
 from minqat.formats.format import FORMAT_NAMES, find_format
 from minqat.formats.tensor import open_checkpoint, write_checkpoint
 from minqat.integer import file as model_file
-from minqat.io.files import load_header, replacing
+from minqat.io.files import replacing
+from minqat.io.safetensors import load_header
 from minqat.nn.layers import require_positive
 
 

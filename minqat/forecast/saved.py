@@ -15,7 +15,8 @@ from minqat.forecast.tables.clock import Clock
 from minqat.forecast.tables.columns import Columns
 from minqat.forecast.tft import TFT
 from minqat.integer.encoding import Encoding
-from minqat.io.files import PathLike, checked_bytes, load_checked, write_bytes
+from minqat.io.files import PathLike, write_bytes
+from minqat.io.safetensors import checked_bytes, load_checked
 from minqat.quant.prepare import Prepared, prepare
 from minqat.runtime.memory import Split
 

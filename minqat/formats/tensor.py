@@ -195,7 +195,7 @@ def write_checkpoint(file: BinaryIO, entries: Mapping[str, Entry], metadata: Map
 @contextmanager
 def open_checkpoint(path: PathLike) -> Iterator[tuple[dict[str, Entry], dict[str, str]]]:
     """The tensors of any safetensors file, each with its parts gathered, and the metadata that is not ours."""
-    with safetensors.reading(path) as (tensors, metadata):
+    with safetensors.reading(path) as (_, tensors, metadata):
         entries = {name: Entry({"data": tensor}) for name, tensor in tensors.items()}
         try:
             index = json.loads(metadata.pop(METADATA_KEY)) if METADATA_KEY in metadata else None

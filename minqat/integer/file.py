@@ -14,7 +14,8 @@ from minqat.core.op import Array
 from minqat.formats.packing import pack, unpack
 from minqat.integer.fixed_point import Grid
 from minqat.integer.network import MAX_AXES, Input, Layer, Network, require_counts
-from minqat.io.files import PathLike, checked_bytes, load_checked
+from minqat.io.files import PathLike
+from minqat.io.safetensors import checked_bytes, load_checked
 from minqat.ops.common import require
 
 FORMAT, VERSION = "minqat integer model", 1

@@ -13,7 +13,8 @@ from minqat.core.errors import MinqatError, require_type
 from minqat.core.op import Array
 from minqat.core.tape import context, setting
 from minqat.core.tensor import State, Tensor
-from minqat.io.files import PathLike, load_tensors, save_tensors
+from minqat.io.files import PathLike
+from minqat.io.safetensors import load_tensors, save_tensors
 from minqat.runtime.recompute import checkpoint
 
 _generator = np.random.default_rng(0)

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from minqat.core.errors import MinqatError, suggest
 from minqat.core.op import Array
 from minqat.integer.model import IntegerModel, load
-from minqat.io.files import PathLike, load_tensors, require_format, save_tensors
+from minqat.io.files import PathLike
+from minqat.io.safetensors import load_tensors, require_format, save_tensors
 from minqat.oracle.cases import generator
 from minqat.oracle.files import is_csv, read_arrays, read_csv
 from minqat.oracle.layout import Columns, is_whole, numbers, plain_name

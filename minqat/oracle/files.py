@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from minqat.core.errors import MinqatError
-from minqat.io import duckdb
-from minqat.io.files import PathLike, load_tensors, write_bytes
+from minqat.io import duckdb, safetensors
+from minqat.io.files import PathLike, write_bytes
 from minqat.oracle.layout import Columns, plain_name, require_distinct
 
 if TYPE_CHECKING:
@@ -42,11 +39,7 @@ def write_vectors(path: PathLike, columns: Columns, metadata: Mapping[str, str])
         lines = [",".join(flat), *(",".join(map(repr, row)) for row in zip(*flat.values())), ""]
         write_bytes(path, "\n".join(lines).encode())
     elif Path(path).suffix.lower() == ".safetensors":
-        content = safetensors.numpy.save({name: np.ascontiguousarray(c) for name, c in columns.items()}, dict(metadata))
-        end = 8 + int.from_bytes(content[:8], "little")
-        header = json.loads(content[8:end]) | {"__metadata__": dict(metadata)}  # safetensors has shuffled these keys
-        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(end - 8)
-        write_bytes(path, content[:8] + text + content[end:])
+        write_bytes(path, safetensors.to_bytes(columns, metadata))
     else:
         raise MinqatError(f"The name of the file must end in .safetensors or .csv, and {path} does not.")
 
@@ -54,9 +47,7 @@ def write_vectors(path: PathLike, columns: Columns, metadata: Mapping[str, str])
 def read_arrays(path: PathLike) -> tuple[Columns, dict[str, str]]:
     """The arrays of a safetensors or .npz file, and its metadata."""
     if Path(path).suffix.lower() != ".npz":
-        arrays = load_tensors(path)[0]
-        with safetensors.safe_open(path, "numpy") as file:
-            return arrays, file.metadata() or {}
+        return safetensors.load_arrays(path)
     try:
         with Path(path).open("rb") as source, np.lib.npyio.NpzFile(source) as archive:
             return {name: np.asarray(array) for name, array in archive.items()}, {}

@@ -22,7 +22,7 @@ from minqat.integer import file
 from minqat.integer.encoding import Encoding, Variable
 from minqat.integer.fixed_point import Grid
 from minqat.integer.network import MOVES, Input, Layer, Network
-from minqat.io.files import load_tensors, save_tensors
+from minqat.io.safetensors import load_tensors, save_tensors
 from tests.support.model_files import (
     ARRAYS,
     EXPECTED,

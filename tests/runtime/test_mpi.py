@@ -12,7 +12,7 @@ import pytest
 
 import minqat as mq
 from minqat.forecast.saved import CHECKPOINT_FILE, Checkpoint
-from minqat.io.files import load_tensors
+from minqat.io.safetensors import load_tensors
 from minqat.runtime.ranks import _MpiRanks
 from tests.support.ranks import first_steps
 from tests.support.runs import TINY, command, finish, launch, outcome, write_table

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from minqat.io.files import checked_bytes, load_tensors
+from minqat.io.safetensors import checked_bytes, load_tensors
 from tests.support.paths import FIXTURES
 
 # Never write these again: they stand for the files that users already have.

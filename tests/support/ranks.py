@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import minqat as mq
-from minqat.io.files import save_tensors
+from minqat.io.safetensors import save_tensors
 from minqat.runtime.ranks import join
 from tests.support.models import quantile_loss, random_batch, random_inputs, small_tft
 from tests.support.runs import TINY

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from minqat.forecast.tables.spreadsheet import csv_text
-from minqat.io.files import load_tensors
+from minqat.io.safetensors import load_tensors
 from tests.support.paths import ROOT
 
 TINY = {"target": "load", "lookback": 6, "horizon": 2, "hidden": 4, "heads": 2, "batch": 4, "steps": 4, "qat_steps": 3}

@@ -13,7 +13,8 @@ from minqat.core.errors import MinqatError, NotFiniteError, require_type
 from minqat.core.op import Array
 from minqat.core.tensor import Operand, Tensor, call, call_all
 from minqat.formats.qparams import Codes, axis_range
-from minqat.io.files import PathLike, load_tensors, require_format, save_tensors
+from minqat.io.files import PathLike
+from minqat.io.safetensors import load_tensors, require_format, save_tensors
 from minqat.ops.rounding import channel_layout
 from minqat.quant.observers import search
 from minqat.quant.observers.ranges import Ranges

@@ -9,7 +9,8 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.io.files import PathLike, load_tensors, save_tensors
+from minqat.io.files import PathLike
+from minqat.io.safetensors import load_tensors, save_tensors
 
 
 class Ranges(NamedTuple):

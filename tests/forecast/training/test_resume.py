@@ -13,8 +13,9 @@ import pytest
 
 import minqat as mq
 from minqat.forecast.saved import CHECKPOINT_FILE, MAX_HEADER_BYTES, Checkpoint
-from minqat.io import files
-from minqat.io.files import checked_bytes, load_tensors
+from minqat.io import safetensors
+from minqat.io.files import write_bytes
+from minqat.io.safetensors import checked_bytes, load_tensors
 from minqat.runtime.schedule import Schedule
 from tests.support.runs import TINY, command, finish, launch, outcome, write_table
 
@@ -242,13 +243,13 @@ def test_version_1_of_the_format(stopped):
 
 
 def test_a_checkpoint_loads_while_it_is_being_replaced(stopped, finished, monkeypatch):
-    def then_replaced(path, limit):
-        header = load_header(path, limit)
-        shutil.copy(finished / CHECKPOINT_FILE, path)
-        return header
+    def then_replaced(path, *arguments):
+        write_bytes(path, (finished / CHECKPOINT_FILE).read_bytes())
+        require_format(path, *arguments)
 
-    load_header = files.load_header
-    monkeypatch.setattr(files, "load_header", then_replaced)
+    running, require_format = Checkpoint.load(stopped).running, safetensors.require_format
+    monkeypatch.setattr(safetensors, "require_format", then_replaced)
+    assert Checkpoint.load(stopped).running == running is not None
     assert Checkpoint.load(stopped).running is None
 
 

@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import minqat as mq
-from minqat.io.files import load_tensors, save_tensors
+from minqat.io.safetensors import load_tensors, save_tensors
 from minqat.quant.observers import MSE, Entropy, MeanStd, MinMax, MovingAverage, Percentile, Ranges, load
 from tests.support.observing import assert_same_state
 
