@@ -1,0 +1,208 @@
+"""Records what the real libraries return, in tests/fixtures/dialects.
+
+    python -m tests.oracle.record [NAME ...]
+
+A name is that of a file, or its start, such as `requantize.litert`. A library that is not installed is passed over, so
+each may live in an environment of its own. The libraries are torch, onnxruntime with onnx, gguf, ai-edge-litert,
+tensorflow-cpu and tflite-micro. The last needs a C++ compiler, gemmlowp's headers (Debian's libgemmlowp-dev), and a
+checkout named by the variable TFLITE_MICRO.
+
+A library runs all the vectors of its op, and a file keeps the rows that tell most. The dialects only choose rows: every
+output is the library's. Rows on which the library and its dialect disagree are always kept, so that the tests fail.
+"""
+
+import functools
+import importlib.metadata
+import itertools
+import platform
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+import minqat as mq
+from minqat.oracle.choices import CHOICES
+from minqat.oracle.files import write_vectors
+from minqat.oracle.layout import LAYOUTS, as_stored, count_rows, joined, take
+from tests.oracle import peers
+from tests.support.paths import RECORDINGS
+
+SEED = 7
+ROWS = {"quantize": 640, "ste": 480, "qparams": 400, "requantize": 512, "nudged": 800, "block": 80, "dot": 64}
+ROWS_PER_RIVAL = {"block": 2, "dot": 3}  # their rows are wide; other ops keep 8
+BYTES = ("int8", "uint8")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    library: str
+    function: str
+    call: Callable
+    grids: tuple[str, ...] | None = None  # those that the function has, if not all
+    only: Callable | None = None  # marks the rows to run, by their inputs; its docstring goes in the file
+
+
+def fits_int32(rows):
+    """Rows whose x / scale fits int32."""
+    return np.abs(rows["x"].astype(float) / rows["scale"]) < 2**31
+
+
+def overflows_int32(rows):
+    """Rows whose x / scale overflows int32."""
+    return ~fits_int32(rows)
+
+
+def onnxruntime_uses_the_grid(rows):
+    """Affine rows on uint8, and symmetric rows on the grids that the tools choose: [-127, 127] and [-8, 7]."""
+    is_uint8 = (rows["qmin"] == 0) & (rows["qmax"] == 255)
+    return np.where(rows["symmetric"], np.isin(rows["qmin"], [-127, -8]), is_uint8)
+
+
+def ends_give_the_scale_back(rows):
+    """Rows whose scale comes back exactly from the grid's ends, which are all that TensorFlow can be told."""
+    low, high = peers.grid_ends(*(rows[name] for name in ("scale", "zero_point", "qmin", "qmax")))
+    return (high - low) / np.float32(rows["qmax"] - rows["qmin"]) == rows["scale"]
+
+
+LITERT_QUANTIZE = "ai_edge_litert", "reference QUANTIZE", peers.litert_reference_quantize, (*BYTES, "int16")
+RECIPES = {
+    "quantize.onnx": Recipe("onnxruntime", "QuantizeLinear", peers.onnxruntime_quantize, (*BYTES, "int16", "uint16")),
+    "quantize.torch-fake-quantize": Recipe("torch", "fake_quantize_per_tensor_affine", peers.torch_fake_quantize),
+    "quantize.torch-per-tensor": Recipe("torch", "quantize_per_tensor", peers.torch_per_tensor, BYTES),
+    "quantize.torch-per-channel": Recipe("torch", "quantize_per_channel", peers.torch_per_channel, BYTES),
+    "quantize.litert-reference": Recipe(*LITERT_QUANTIZE, fits_int32),
+    # This kernel casts before it clamps, a fault that its dialect leaves out.
+    "quantize.litert-reference.overflow": Recipe(*LITERT_QUANTIZE, overflows_int32),
+    "ste.torch-fake-quantize": Recipe(
+        "torch", "gradient of fake_quantize_per_tensor_affine", peers.torch_fake_quantize_gradient
+    ),
+    "ste.tensorflow": Recipe(
+        "tensorflow",
+        "gradient of fake_quant_with_min_max_vars",
+        peers.tensorflow_gradient,
+        only=ends_give_the_scale_back,
+    ),
+    "qparams.onnx": Recipe(
+        "onnxruntime",
+        "DynamicQuantizeLinear, and quant_utils.compute_scale_zp if symmetric",
+        peers.onnxruntime_qparams,
+        only=onnxruntime_uses_the_grid,
+    ),
+    "qparams.torch-observer": Recipe("torch", "MinMaxObserver", peers.torch_observer),
+    "requantize.onnx": Recipe("onnxruntime", "QLinearConv", peers.onnxruntime_requantize, BYTES),
+    "requantize.litert-reference-conv": Recipe(
+        "ai_edge_litert", "reference CONV_2D", peers.litert_reference_conv, ("int8",)
+    ),
+    "requantize.litert-x86": Recipe("ai_edge_litert", "built-in FULLY_CONNECTED", peers.litert_optimized_fc, ("int8",)),
+    "requantize.litert-reference-fc": Recipe(
+        "ai_edge_litert", "reference FULLY_CONNECTED", peers.litert_reference_fc, ("int8",)
+    ),
+    "requantize.litert-single-rounding": Recipe(
+        "tflite-micro",
+        "QuantizeMultiplier and MultiplyByQuantizedMultiplier with TFLITE_SINGLE_ROUNDING",
+        peers.tflite_micro_single_rounding,
+    ),
+    "nudged.tensorflow": Recipe("tensorflow", "fake_quant_with_min_max_vars", peers.tensorflow_nudged),
+    **{
+        f"block.ggml-{format}": Recipe(
+            "gguf", f"quantize and dequantize, {format.upper()}", functools.partial(peers.gguf_block, format)
+        )
+        for format in (dialect.choices["format"] for dialect in mq.oracle.dialects("block"))
+    },
+    "dot.exact": Recipe(
+        "onnxruntime",
+        "MatMulInteger with b as uint8 and a zero point of 128",
+        peers.onnxruntime_dot_of_unsigned_weights,
+    ),
+}
+
+
+def version_of(library):
+    if library == "tflite-micro":
+        command = ["git", "-C", peers.tflite_micro_checkout(), "rev-parse", "--short=7", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    module = importlib.import_module(library)
+    return str(getattr(module, "__version__", None) or importlib.metadata.version(library))
+
+
+def cpu_kind():
+    """The libraries choose their kernels by these features."""
+    has = np._core._multiarray_umath.__cpu_features__
+    return " ".join([platform.machine(), *filter(has.get, ["AVX2", "FMA3", "AVX512F", "AVX512VNNI", "ASIMDDP"])])
+
+
+def as_outputs(op, result):
+    columns = result if isinstance(result, tuple) else [result]
+    return as_stored(op, {name: np.atleast_1d(column) for name, column in zip(LAYOUTS[op].outputs, columns)})
+
+
+def run_library(op, call, inputs):
+    if LAYOUTS[op].wide:
+        return as_outputs(op, call(*inputs.values()))
+    rows = zip(*inputs.values())
+    if op == "qparams":
+        return joined(as_outputs(op, call(*row)) for row in rows)
+    tensors = itertools.groupby(rows, key=lambda row: row[1:])
+    return joined(as_outputs(op, call(np.array([row[0] for row in same]), *shared)) for shared, same in tensors)
+
+
+def differing_rows(dialect, inputs, outputs):
+    theirs, differs = as_outputs(dialect.op, dialect(**inputs)), np.zeros(count_rows(inputs), bool)
+    for name, column in outputs.items():
+        differs |= (column != theirs[name]).reshape(len(column), -1).any(axis=1)
+    return np.flatnonzero(differs)
+
+
+def rivals(dialect):
+    """The op's other dialects, and this one with any one choice changed. Blocks of two formats differ in every row."""
+    if dialect.op != "block":
+        yield from (other for other in mq.oracle.dialects(dialect.op) if other != dialect)
+    for name, choice in CHOICES[dialect.op].items():
+        if name != "format":
+            yield from (dialect.replace(**{name: each}) for each in choice.options if each != dialect.choices[name])
+
+
+def spread(rows, count):
+    """At most `count` of the rows, evenly spaced from the first to the last."""
+    return rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)]
+
+
+def telling_rows(dialect, inputs, outputs):
+    """A few rows against each rival, and then others until the file is full."""
+    count = ROWS_PER_RIVAL.get(dialect.op, 8)
+    kept = np.unique(np.hstack([spread(differing_rows(rival, inputs, outputs), count) for rival in rivals(dialect)]))
+    others = np.setdiff1d(np.arange(count_rows(inputs)), kept)
+    return np.union1d(kept, spread(others, max(0, ROWS[dialect.op] - len(kept))))
+
+
+def record(name, recipe):
+    dialect = mq.oracle.dialect(*name.split(".")[:2])
+    op, version = dialect.op, version_of(recipe.library)
+    vectors = mq.oracle.vectors(op, seed=SEED, grids=recipe.grids)
+    inputs = {column: vectors[column] for column in LAYOUTS[op].inputs}
+    metadata = {"op": op, "library": recipe.library, "version": version, "function": recipe.function, "cpu": cpu_kind()}
+    if recipe.only:
+        inputs, metadata["rows"] = take(inputs, recipe.only(inputs)), recipe.only.__doc__
+    with np.errstate(all="ignore"):  # the vectors overflow on purpose
+        outputs = run_library(op, recipe.call, inputs)
+    disagreeing = differing_rows(dialect, inputs, outputs)
+    kept = np.union1d(telling_rows(dialect, inputs, outputs), disagreeing)
+    write_vectors(RECORDINGS / f"{name}.safetensors", take(inputs | outputs, kept), metadata)
+    print(f"{name}: kept {len(kept):,} of {count_rows(inputs):,} rows; the dialect differs on {len(disagreeing):,}")
+
+
+def main(starts):
+    if unknown := [start for start in starts if not any(name.startswith(start) for name in RECIPES)]:
+        sys.exit(f"No recording starts with {unknown[0]!r}. Choose from {', '.join(RECIPES)}.")
+    for name, recipe in RECIPES.items():
+        if not starts or name.startswith(tuple(starts)):
+            try:
+                record(name, recipe)
+            except ImportError as error:
+                print(f"{name}: not recorded. {error}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
