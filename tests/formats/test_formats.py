@@ -25,7 +25,7 @@ def weights(*shape):
     return np.random.default_rng(0).standard_t(4, shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("repeats", [1, KERNEL_WORTH // 4096], ids=["reference", "kernel"])
+@pytest.mark.parametrize("repeats", [1, KERNEL_WORTH // 2048], ids=["reference", "kernel"])
 @pytest.mark.parametrize("format", BLOCK_FORMATS)
 def test_ggmls_recording_is_reproduced(format, repeats):
     rows = {name: np.tile(column, (repeats, 1)) for name, column in recorded(f"block.ggml-{format}").items()}

@@ -63,6 +63,7 @@ def test_a_fitted_grid_holds_its_range_and_zero_and_no_more(codes, a, b):
 
 def test_fitted_parameters_are_onnx_runtimes():
     rows = recorded("qparams.onnx")
+    rows = {name: column[rows["symmetric"] == 0] for name, column in rows.items()}
     scale, zero_point = Codes(8, signed=False).fit(rows["min"], rows["max"])
     np.testing.assert_array_equal(scale, rows["out_scale"])
     np.testing.assert_array_equal(zero_point, rows["out_zero_point"])

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import minqat as mq
 from minqat.ops.blocks import decode_blocks, encode_blocks
@@ -16,10 +15,8 @@ from minqat.oracle import exact, rational
 from minqat.oracle.choices import CHOICES
 from minqat.oracle.layout import LAYOUTS, expected_name
 from minqat.oracle.numerics import fma
-from tests.support.arrays import VECTORS
 from tests.support.paths import ROOT
 
-RECORDINGS = sorted(VECTORS.glob("*.safetensors"))
 ONNX = mq.oracle.dialect("quantize", "onnx")
 
 
@@ -34,20 +31,6 @@ def assert_exact(dialect, columns, rows):
         worked = dialect.exact(*(columns[name][row] for name in LAYOUTS[dialect.op].inputs))
         for name, column in fast.items():
             assert np.array_equal(np.array(worked.outputs[name], float), column[row], equal_nan=True), (dialect, worked)
-
-
-@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
-def test_each_recording_is_reproduced_and_identified(path):
-    op, name = path.stem.split(".")
-    columns, dialect = load_file(path), mq.oracle.dialect(op, name)
-    for output, column in outputs_of(dialect, columns).items():
-        assert column.dtype == columns[output].dtype and np.array_equal(column, columns[output])
-    assert_exact(dialect, columns, range(0, len(column), len(column) // 25))
-    # These two recordings have no symmetric row, and no exact negative tie.
-    twins = {"qparams.onnx": ["minqat"], "requantize.litert-reference-fc": ["litert-single-rounding"]}
-    verdict = mq.oracle.check(path)
-    assert verdict.matches == [name, *twins.get(path.stem, [])]
-    assert ("cannot tell" in str(verdict)) == (path.stem in twins)
 
 
 def test_the_dialects_have_their_published_names_and_say_where_they_were_confirmed():

@@ -123,7 +123,7 @@ def test_the_published_faults_by_value():
     assert mq.quantize(np.float32([1.55]), scale=0.1).codes.tolist() == [15]  # multiplying by 1 / scale gives 16
 
 
-@pytest.mark.parametrize("repeats", [1, 64], ids=["reference", "kernel"])
+@pytest.mark.parametrize("repeats", [1, 1024], ids=["reference", "kernel"])
 def test_onnx_runtimes_recording_is_reproduced(repeats):
     rows = recorded("quantize.onnx")
     for qmin, qmax in set(zip(rows["qmin"].tolist(), rows["qmax"].tolist())):

@@ -1,16 +1,13 @@
 """Hypothesis strategies for arrays and grids, and the recorded vectors."""
 
 import numpy as np
-import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from safetensors.numpy import load_file
 
 from minqat.formats.qparams import Codes
-from tests.support.paths import ROOT
-
-VECTORS = ROOT.parent / "shared" / "vectors"
+from tests.support.paths import RECORDINGS
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 all_codes = st.builds(Codes, st.integers(2, 16), st.booleans(), st.booleans())
@@ -18,9 +15,7 @@ finite = st.floats(width=32, allow_nan=False, allow_infinity=False)
 
 
 def recorded(name):
-    if not VECTORS.is_dir():
-        pytest.skip("the recorded vectors are not beside this checkout")
-    return load_file(VECTORS / f"{name}.safetensors")
+    return load_file(RECORDINGS / f"{name}.safetensors")
 
 
 def options(codes):

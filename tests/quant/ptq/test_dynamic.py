@@ -190,7 +190,7 @@ def test_matmul_neither_saturates_nor_wraps(left, right, rows, depth):
 
 def test_matmul_reproduces_onnx_runtimes_requantization():
     rows = recorded("requantize.onnx")
-    for index in range(0, len(rows["acc"]), 7):
+    for index in np.flatnonzero(np.abs(rows["acc"] / 1024) < 32767):  # the quotient must fit a 16-bit code
         row = {name: column[index] for name, column in rows.items()}
         a = mq.quantize(np.array(divmod(row["acc"], 1024)) * row["input_scale"], 16, scale=row["input_scale"])
         b = mq.quantize(np.array([1024, 1]) * row["weight_scale"], 16, scale=row["weight_scale"])
