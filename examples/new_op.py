@@ -14,7 +14,8 @@ import numpy as np
 
 import minqat as mq
 from minqat import nn
-from minqat.core.op import Role, define
+from minqat.core.op import define
+from minqat.core.rules import Role
 from minqat.core.tensor import call
 from minqat.integer.ops.elementwise import table_constants
 from minqat.integer.rules import rule

@@ -12,18 +12,20 @@ from minqat.core.device import Device
 from minqat.core.errors import MinqatError
 from minqat.core.tape import no_grad
 from minqat.core.tensor import Tensor
-from minqat.formats.qlinear import quantized_add, quantized_matmul, quantized_relu
 from minqat.formats.tensor import QuantizedTensor
 from minqat.integer.lowering import convert
 from minqat.integer.model import IntegerModel, load
-from minqat.nn.module import manual_seed
+from minqat.nn.random import manual_seed
 from minqat.quant import observers
+from minqat.quant.comparison import Comparison, compare
 from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.learned import LearnedFakeQuantize
-from minqat.quant.prepare import Comparison, Prepared, calibrate, compare, prepare
+from minqat.quant.prepare import Prepared, prepare
+from minqat.quant.ptq.calibration import calibrate
 from minqat.quant.ptq.dynamic import DynamicModel, quantize_dynamic
 from minqat.quant.quantize import can_quantize, fake_quantize, quantize
 from minqat.quant.recipe import Recipe
+from minqat.quant.tensor_ops import quantized_add, quantized_matmul, quantized_relu
 from minqat.runtime.plan import Plan
 from minqat.runtime.recompute import checkpoint
 

@@ -8,27 +8,60 @@ import pytest
 
 from tests.support.paths import ROOT
 
-LAYERS = [["core"], ["ops"], ["nn"], ["quant"], ["integer"], ["kernels", "forecast", "oracle", "export"], ["cli"]]
+# A package imports only from the lines above its own. Nothing imports `kernels`: the device table loads it by name.
+LAYERS = [
+    ["core"],
+    ["runtime", "ops", "io"],
+    ["formats", "nn"],
+    ["quant"],
+    ["integer"],
+    ["export", "kernels"],
+    ["forecast", "compression", "oracle"],
+    ["cli"],
+]
 LEVEL = {package: level for level, packages in enumerate(LAYERS) for package in packages}
 
 
-def imported_packages(path):
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), "imports are absolute"
-            for alias in node.names:
-                parts = [*getattr(node, "module", "").split("."), *alias.name.split(".")]
-                top, package, *_ = [*filter(None, parts), ""]
-                yield package if top == "minqat" else top
+def imported_packages(tree):
+    """Names that are used only in annotations are exempt."""
+    if isinstance(tree, ast.If) and ast.unparse(tree.test) == "TYPE_CHECKING":
+        tree = ast.Module(tree.orelse, [])
+    if isinstance(tree, ast.Import | ast.ImportFrom):
+        assert not getattr(tree, "level", 0), "imports are absolute"
+        for alias in tree.names:
+            parts = [*getattr(tree, "module", "").split("."), *alias.name.split(".")]
+            top, package, *_ = [*filter(None, parts), ""]
+            yield package if top == "minqat" else top * (top not in LEVEL)
+    for child in ast.iter_child_nodes(tree):
+        yield from imported_packages(child)
+
+
+def test_imports_are_found_wherever_they_would_run():
+    source = """
+import io, torch.nn
+from minqat import cli
+if TYPE_CHECKING:
+    from minqat.quant import recipe
+else:
+    import minqat.export.c
+def later():
+    from minqat.io.files import replacing
+"""
+    assert list(filter(None, imported_packages(ast.parse(source)))) == ["torch", "cli", "export", "io"]
 
 
 @pytest.mark.parametrize("package", LEVEL)
 def test_imports_point_one_way(package):
     allowed = {package} | {other for other in LEVEL if LEVEL[other] < LEVEL[package]} - {"kernels"}
     forbidden = (LEVEL.keys() - allowed) | (set() if package == "kernels" else {"numba", "llvmlite"}) | {"torch"}
-    paths = list((ROOT / "minqat" / package).rglob("*.py"))
-    assert paths
-    assert not [(str(path), name) for path in paths for name in imported_packages(path) if name in forbidden]
+    trees = {str(path): ast.parse(path.read_bytes()) for path in (ROOT / "minqat" / package).rglob("*.py")}
+    assert trees
+    assert not [(path, name) for path, tree in trees.items() for name in imported_packages(tree) if name in forbidden]
+
+
+def test_the_tests_mirror_the_package():
+    folders = {path.parent.name for path in ROOT.glob("tests/*/__init__.py")}
+    assert folders == LEVEL.keys() | {"release", "support"}
 
 
 def test_every_package_has_a_layer():

@@ -14,10 +14,12 @@ from onnxruntime import quantization
 import minqat as mq
 from benchmarks.speed.harness import Row, fastest, medians
 from benchmarks.speed.reference import prepared, reference_batch, reference_model
-from minqat.core.device import CPU, Call, backend
+from minqat.core.device import CPU, backend
 from minqat.core.op import OPS, Spec
-from minqat.integer.fixed_point import CODE, Grid
-from minqat.integer.ops.dense import Weight, linear_constants
+from minqat.formats.qparams import QParams
+from minqat.integer.fixed_point import CODE
+from minqat.integer.ops.dense import linear_constants
+from minqat.runtime.backend import Call
 from tests.support.twin import Twin
 
 
@@ -96,8 +98,8 @@ def products(rows=512):
     rng, cpu, op = np.random.default_rng(0), backend(CPU), OPS["int_linear"]
     for width in (32, 64, 128, 256, 512, 1024):
         codes, weight = rng.integers(-128, 128, (rows, width)), rng.integers(-127, 128, (width, width))
-        source, out = Grid((1.0,), (0,), -128, 127), Grid((128 * width**0.5,), (0,), -128, 127)
-        constants = linear_constants(source, Weight(weight, np.ones(width), np.zeros(width, int)), None, out)
+        source, out = QParams((1.0,), (0,), -128, 127), QParams((128 * width**0.5,), (0,), -128, 127)
+        constants = linear_constants(source, weight, QParams(np.ones(width), 0, -127, 127), None, out)
         x, y, attrs = *(cpu.empty(Spec(codes.shape, CODE)) for _ in "xy"), {"grids": [source], "out": out, **constants}
         cpu.write(x, codes)
         ours, peer = cpu.bind([Call(op, [x], [y], attrs)]), _peer_product(codes, weight)

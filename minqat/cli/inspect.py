@@ -14,7 +14,7 @@ from minqat.export.gguf import open_gguf
 from minqat.forecast.audit import audit_on_table
 from minqat.forecast.deployed import model_path
 from minqat.forecast.saved import MAX_HEADER_BYTES
-from minqat.formats.tensor import open_checkpoint
+from minqat.formats.file import open_checkpoint
 from minqat.integer import file as model_file
 from minqat.integer.contents import contents
 from minqat.integer.model import load

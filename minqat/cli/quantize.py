@@ -10,14 +10,13 @@ from rich.progress import track
 
 from minqat.cli.console import JsonOption, notes, say, show, show_json, show_table
 from minqat.compression.checkpoint import Conversion, Outcome, is_named
-from minqat.core.errors import MinqatError, suggest
+from minqat.core.errors import MinqatError, require_positive, suggest
 from minqat.export import gguf
-from minqat.formats.format import FORMAT_NAMES, find_format
-from minqat.formats.tensor import open_checkpoint, write_checkpoint
+from minqat.formats.file import open_checkpoint, write_checkpoint
+from minqat.formats.names import FORMAT_NAMES, find_format
 from minqat.integer import file as model_file
 from minqat.io.files import replacing
 from minqat.io.safetensors import load_header
-from minqat.nn.layers import require_positive
 
 
 def quantize(

@@ -11,9 +11,10 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array, Shape
+from minqat.formats.arrays import pieces
+from minqat.formats.file import Entry, shelve
 from minqat.formats.format import Format
-from minqat.formats.granularity import pieces
-from minqat.formats.tensor import Entry, QuantizedTensor, decoded, shelve
+from minqat.formats.tensor import QuantizedTensor, decoded
 from minqat.quant.quantize import quantize
 from minqat.quant.recipe import matches
 
@@ -46,7 +47,9 @@ class Conversion:
     def __call__(self, name: str, entry: Entry, scratch: BinaryIO) -> tuple[Entry, Outcome]:
         """The tensor to write, with any new bytes in `scratch`."""
         if not (left := self._reason_to_leave(name, entry)):
-            values = entry.quantized(name).dequantize() if entry.description else entry.parts["data"].read()
+            values = (
+                QuantizedTensor(*entry.read(name)).dequantize() if entry.description else entry.parts["data"].read()
+            )
             by_row = self.codec.has_scales and not self.per_tensor and self.group_size is None and values.ndim > 1
             try:
                 tensor = quantize(

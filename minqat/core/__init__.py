@@ -1,1 +1,1 @@
-"""Tensors, the tape, autograd, and plans that replay a captured graph."""
+"""Tensors, the tape, autograd, and graphs."""

@@ -6,22 +6,19 @@ import functools
 import importlib
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from minqat.core.errors import MinqatError
-from minqat.core.op import Array, Op, Spec
+
+if TYPE_CHECKING:
+    from minqat.runtime.backend import Backend
 
 Buffer: TypeAlias = Any  # a C-contiguous array in a device's memory
-ALIGNMENT = 64
-_LARGE, _HEADROOM = 16 << 20, 64 << 20
 
 # Named, not imported: Numba loads only when a kernel first runs.
 BACKENDS = {
-    "numpy": "minqat.core.device:Backend",
+    "numpy": "minqat.runtime.backend:Backend",
     "cpu": "minqat.kernels.cpu:CpuBackend",
     "cuda": "minqat.kernels.cuda:CudaBackend",
 }
@@ -48,7 +45,7 @@ class Device:
 
     @property
     def memory(self) -> Backend:
-        """The back end that allocates and copies. On the host that needs no kernels."""
+        """The back end that allocates, copies and takes eager calls. On the host it loads no kernel until one runs."""
         return backend(NUMPY if self.on_host else self)
 
     def use_graphs(self, on: bool) -> None:
@@ -60,71 +57,6 @@ class Device:
 
 
 CPU, NUMPY = Device("cpu"), Device("numpy")
-
-
-class Call(NamedTuple):
-    """An op with its buffers. A `State` input is a NumPy array on every device."""
-
-    op: Op
-    inputs: Sequence[Buffer | None]
-    outputs: Sequence[Buffer]
-    attrs: Mapping[str, Any]
-
-
-class Backend:
-    """The `numpy` device, which runs the references. Other devices override what they do differently."""
-
-    cache_bytes: int | None = None  # the working set that a micro-batch should aim for, if any
-    threaded = False  # whether micro-batches gain from running on several threads
-    smallest_reused = 0  # a tensor of fewer bytes keeps its place in an arena to itself
-    use_graphs = True
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-
-    def allocate(self, nbytes: int) -> Buffer:
-        if nbytes > _LARGE:  # fail here, where a plan recovers, and not later in the compiler, where nothing does
-            np.empty(nbytes + _HEADROOM, np.uint8)
-        block = np.empty(nbytes + ALIGNMENT, np.uint8)
-        return block[-block.ctypes.data % ALIGNMENT :][:nbytes]
-
-    def view(self, buffer: Buffer, spec: Spec, offset: int = 0) -> Buffer:
-        """The bytes of `buffer` from `offset` on, seen as another array."""
-        return np.ndarray(spec.shape, spec.dtype, buffer, offset)
-
-    def write(self, buffer: Buffer, values: Array) -> None:
-        np.copyto(buffer, values, casting="unsafe")
-
-    def read(self, buffer: Buffer) -> Array:
-        return np.array(buffer)
-
-    def reader(self, buffers: Sequence[Buffer]) -> Callable[[], Sequence[Array]]:
-        """A function that reads all these buffers."""
-        return lambda: [self.read(buffer) for buffer in buffers]
-
-    def empty(self, spec: Spec) -> Buffer:
-        return self.view(self.allocate(spec.nbytes), spec)
-
-    def run(self, call: Call) -> None:
-        """Make one call now, for eager code."""
-        self.bind([call])()
-
-    def bind(self, calls: Sequence[Call]) -> Callable[[], None]:
-        """A function that makes these calls in order, on whatever the buffers then hold."""
-
-        def run() -> None:
-            with np.errstate(all="ignore"):  # for the casts, too
-                for op, inputs, outputs, attrs in calls:
-                    try:
-                        results = op.evaluate(*inputs, **attrs)
-                    except MemoryError:
-                        if op.updates:  # a plan must not try again: some weights have taken the step already
-                            raise MinqatError("Out of memory in the middle of updating the weights.") from None
-                        raise
-                    for output, result in zip(outputs, results):
-                        self.write(output, result)
-
-        return run
 
 
 @functools.cache

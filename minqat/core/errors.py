@@ -1,8 +1,12 @@
-"""The exception for a caller's mistakes."""
+"""The exception for a caller's mistakes, and the checks that every package makes."""
 
 import difflib
 from collections.abc import Iterable
 from types import UnionType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 class MinqatError(ValueError):
@@ -32,3 +36,19 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"Did you mean {by_folded[near[0]]!r}?"
     names = [repr(candidate) for candidate in by_folded.values()]
     return f"Choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else '.'}"
+
+
+def require_positive(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and (not isinstance(size, int | np.integer) or size < 1):
+            raise MinqatError(f"{name} must be a whole number of at least 1, not {size!r}.")
+
+
+def as_array(values: object, what: str) -> NDArray[Any]:
+    """`what` begins the message, as in "Input 0"."""
+    try:
+        return np.asarray(values)
+    except MinqatError:
+        raise
+    except ValueError:
+        raise MinqatError(f"{what} has rows of different lengths. Pad them to one length.") from None

@@ -1,11 +1,13 @@
-"""The tape: one node for each op call, and the switches that say what is being recorded."""
+"""The tape. Each call of an op leaves a node, and a result points to the node that made it."""
 
 from __future__ import annotations
 
+import copy
+import itertools
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,19 +16,27 @@ if TYPE_CHECKING:
     from minqat.core.tensor import Tensor
     from minqat.runtime.recompute import Segment
 
+tick = itertools.count(1).__next__  # the clock that puts calls, and changes in place, in order
+
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One call of an op. It is data, so a tape can be printed, rewritten and replayed."""
+    """One call of an op. It is data and holds no closure, so a tape can be printed, rewritten and replayed."""
 
     op: Op
     inputs: tuple[Tensor | None, ...]
     attrs: Mapping[str, Any]
     outputs: tuple[Tensor, ...]
-    name: str
-    clock: int = 0  # when it ran, to catch an input that is changed before the backward pass
-    tracked: bool = True  # false under `no_grad`, which a replay of the node must respect
-    segment: Segment | None = None  # the `checkpoint` call that it ran in
+    name: str  # the path of the module that made the call, then the op: "encoder.0.linear"
+    clock: int = field(default_factory=tick)
+    tracked: bool = field(default_factory=lambda: context.gradients)  # false under `no_grad`
+    segment: Segment | None = field(default_factory=lambda: context.segment)
+
+    def __getitem__(self, index: int) -> Tensor:
+        """An input that is known to be present."""
+        tensor = self.inputs[index]
+        assert tensor is not None
+        return tensor
 
     @property
     def operands(self) -> list[Tensor]:
@@ -38,33 +48,38 @@ class Node:
         tensor = self.inputs[index]
         return tensor is not None and tensor.requires_grad
 
-    def __getitem__(self, index: int) -> Tensor:
-        """An input that is known to be present."""
-        tensor = self.inputs[index]
-        assert tensor is not None
-        return tensor
+    @property
+    def is_differentiable(self) -> bool:
+        """Whether the backward pass will come through here."""
+        return self.tracked and self.op.gradient is not None and any(map(self.wants, range(len(self.inputs))))
+
+    def keep_outputs(self) -> None:
+        """Hold twins of the outputs, which will not point back here. With no cycle, a tape is freed at once."""
+        self.outputs = tuple(map(copy.copy, self.outputs))
 
     def __repr__(self) -> str:
         return f"Node({self.name})"
 
 
 class _Context(threading.local):
-    gradients = True  # whether nodes are linked to their results
-    graph: Graph | None = None  # the graph being captured
+    """What the ops of this thread are being called under."""
+
+    gradients = True  # whether results are linked to their nodes
     scope = ""  # the path of the running module
     paths: Mapping[int, str] | None = None  # the path of each module under the outermost one, by id
-    segment: Segment | None = None  # the running `checkpoint` call
+    graph: Graph | None = None  # while this is set, ops are only written into it: see core/graph.py
+    segment: Segment | None = None  # the running `checkpoint` call: see runtime/recompute.py
 
 
-context = _Context()
+context: _Context = _Context()
 
 
 @contextmanager
 def setting(**values: Any) -> Iterator[None]:
     """Change this thread's context for the length of a `with` block."""
     before = {name: getattr(context, name) for name in values}
-    vars(context).update(values)
     try:
+        vars(context).update(values)
         yield
     finally:
         vars(context).update(before)

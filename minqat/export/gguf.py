@@ -11,7 +11,8 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.formats.tensor import Entry
+from minqat.formats.file import Entry
+from minqat.formats.tensor import QuantizedTensor
 from minqat.io.files import require_file
 from minqat.io.safetensors import Stored
 from minqat.ops.blocks import BLOCK_FORMATS
@@ -69,7 +70,7 @@ def _stored_values(name: str, entry: Entry) -> Array:
     if (format := stored_format(name, entry)) == entry.format:
         return entry.parts["data"].read()
     return (
-        entry.quantized(name).dequantize()
+        QuantizedTensor(*entry.read(name)).dequantize()
         if entry.description
         else entry.parts["data"].read().astype(_WIDE_DTYPES[format])
     )

@@ -7,12 +7,11 @@ import math
 import re
 from typing import Any
 
-from minqat.core.errors import MinqatError
+from minqat.core.errors import MinqatError, require_positive
 from minqat.forecast.tables.columns import as_tuple
 from minqat.forecast.tft import TFT
 from minqat.integer.encoding import Encoding
-from minqat.nn.layers import require_positive
-from minqat.nn.module import manual_seed
+from minqat.nn.random import seeded
 from minqat.quant.recipe import Recipe
 
 # These hold few weights and take the most harm from a coarse grid.
@@ -122,9 +121,9 @@ class Settings:
             kind, _, sort = name.partition("_")
             counts = [len(variable.categories or ()) for variable in members]
             sizes.update({f"{kind}_reals": len(members)} if sort == "real" else {f"{kind}_categories": counts})
-        manual_seed(self.seed)
         sizes.update(hidden=self.hidden, heads=self.heads, quantiles=len(self.quantiles))
-        return TFT(self.lookback, self.horizon, dropout=self.dropout, **sizes)
+        with seeded(self.seed):
+            return TFT(self.lookback, self.horizon, dropout=self.dropout, **sizes)
 
     def _require_within_limits(self, encoding: Encoding) -> None:
         variables, hidden = encoding.variables, self.hidden

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from minqat import nn
-from minqat.core.errors import MinqatError
+from minqat.core.errors import MinqatError, require_positive
 from minqat.core.tensor import Tensor
-from minqat.nn.layers import require_positive, uniform_parameter
+from minqat.nn.layers import uniform_parameter
 
 
 class GatedSkip(nn.Module):

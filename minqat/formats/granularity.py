@@ -1,51 +1,19 @@
-"""Which values of an array share a scale, and how a large array is worked through in pieces."""
+"""Which values of an array share a scale."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from minqat.core.device import CPU, NUMPY
-from minqat.core.errors import MinqatError
-from minqat.core.op import Array, Shape, Spec
-from minqat.core.tape import setting
-from minqat.core.tensor import Tensor, call_all, checked_axis
-from minqat.nn.layers import require_positive
+from minqat.core.errors import MinqatError, require_positive
+from minqat.core.op import Array, Shape
+from minqat.core.shapes import checked_axis
+from minqat.formats.arrays import PIECE
 from minqat.ops.codes import runs
-
-PIECE = 2**18  # values at a time, which stay in cache. It is whole blocks, and whole bytes at any bit width.
-KERNEL_WORTH = 2**16  # smaller arrays go through the reference, which has the same bits and needs no Numba
-
-
-def spans(size: int) -> Iterator[slice]:
-    return (slice(start, min(size, start + PIECE)) for start in range(0, size, PIECE))
-
-
-def widened(values: Array) -> Array:
-    """Contiguous values as aligned float32."""
-    if values.dtype.name == "bfloat16":  # the top half of a float32: faster than a cast
-        return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-    with np.errstate(over="ignore"):
-        return np.require(values, np.float32, "A")
-
-
-def pieces(values: Array) -> Iterator[tuple[slice, Array]]:
-    """The values in C order as float32, without a float32 copy of them all."""
-    flat = np.ravel(values)
-    return ((span, widened(flat[span])) for span in spans(flat.size))
-
-
-def run_op(name: str, *arrays: Array, work: int, **attrs: Any) -> Any:
-    """An op on contiguous host arrays, outside any graph. `work` is the size of the job that it is part of."""
-    device = CPU if work >= KERNEL_WORTH else NUMPY
-    with setting(graph=None):
-        results = call_all(name, *[Tensor.wrap(a, Spec(a.shape, a.dtype), device) for a in arrays], **attrs)
-    return results[0].data if len(results) == 1 else [result.data for result in results]
 
 
 def require_rows(shape: Shape, size: int, what: str) -> None:
@@ -102,14 +70,13 @@ class Granularity:
         owners, lengths = runs(span.start, span.stop, self.run, self.scales)
         return np.repeat(parameters.reshape(-1)[owners], lengths)
 
-    @np.errstate(invalid="ignore")
-    def ranges(self, values: Array) -> tuple[Array, Array]:
-        """The least and greatest value under each scale, widened to zero. NaN is kept. There must be values."""
-        boxes, due = np.ravel(values).reshape(-1, self.scales, self.run), np.ones((), np.float32)
-        steps = [max(1, PIECE // size) for size in (self.scales * self.run, self.run, 1)]
-        reach = np.zeros((2, self.scales), np.float32)
-        for corner in itertools.product(*[range(0, size, step) for size, step in zip(boxes.shape, steps)]):
-            box = tuple(slice(start, start + step) for start, step in zip(corner, steps))
-            found = run_op("extremes", widened(boxes[box]), due, work=values.size, axes=(1, 2))
-            reach[:, box[1]] = np.maximum(reach[:, box[1]], found)
-        return -reach[0], reach[1]
+    def require_scales(self, scale: ArrayLike, zero_point: ArrayLike) -> None:
+        """Refuse a caller's parameters unless there is one, or one for each channel or group."""
+        for given in (scale, zero_point):
+            size, shape = np.size(given), np.shape(given)
+            if self.group_size is not None and size != 1 and shape not in (self.scale_shape, (self.scales,)):
+                raise MinqatError(f"The groups need parameters of shape {self.scale_shape}, not {shape}.")
+            if size not in (1, self.scales) and self.axis is None:
+                raise MinqatError(f"Without an axis there is one scale, not {size}.")
+            if size not in (1, self.scales):
+                raise MinqatError(f"Axis {self.axis} of {self.shape} needs {self.scales} scales, not {size}.")

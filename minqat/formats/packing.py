@@ -11,7 +11,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array, Shape
-from minqat.formats.qparams import Codes
+from minqat.formats.codes import Codes
 
 _PIECE = 2**17  # codes at a time: a multiple of 8, so that every piece starts on a byte
 

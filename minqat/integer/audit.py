@@ -8,19 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minqat.core.graph import Graph
+from minqat.core.graph import Graph, walk
 from minqat.core.op import Array
+from minqat.core.rewrite import evaluate_node, subgraph
 from minqat.core.tape import Node
-from minqat.integer.fixed_point import Grid
+from minqat.core.tensor import Tensor
+from minqat.formats.qparams import QParams
 from minqat.integer.lowering import lower
 from minqat.integer.model import IntegerModel
-from minqat.ops.rounding import PER_TENSOR, along, fake_quant
+from minqat.ops.grid import PER_TENSOR, along
+from minqat.ops.rounding import fake_quant
 from minqat.quant.prepare import Prepared, evaluating
 
 
 class SiteAudit(NamedTuple):
     name: str
-    grid: Grid
+    grid: QParams
     power: float  # the mean square of the float model's values
     noise: float  # and of the integer model's distance from them, so earlier errors are in it
     clipped: float  # the share of values beyond the grid
@@ -41,13 +44,15 @@ def simulate(
     graph: Graph, inputs: Sequence[Array], amend: Callable[[Node, list[Any], list[Array]], None] | None = None
 ) -> dict[object, Array]:
     """Every value of a graph by key, from the references. `amend` may replace a node's results."""
-    values: dict[object, Array] = {t.key: np.asarray(x, t.dtype) for t, x in zip(graph.inputs, inputs, strict=True)}
-    for node in graph.needed(graph.outputs):
-        arguments = [None if t is None else values[t.key] if t.key in values else t.numpy() for t in node.inputs]
-        results = [np.asarray(x, t.dtype) for x, t in zip(node.op.evaluate(*arguments, **node.attrs), node.outputs)]
+
+    def run(node: Node, arguments: list[Any]) -> list[Array]:
+        results = evaluate_node(node, arguments)
         if amend is not None:
             amend(node, arguments, results)
-        values.update(zip([output.key for output in node.outputs], results))
+        return results
+
+    values: dict[object, Array] = {t.key: np.asarray(x, t.dtype) for t, x in zip(graph.inputs, inputs, strict=True)}
+    walk(subgraph(graph).nodes, values, run, leaf=Tensor.numpy)
     return values
 
 
@@ -61,7 +66,7 @@ def audit(model: Prepared, inputs: Sequence[Array]) -> list[SiteAudit]:
         if not graph.is_batched(node.outputs[0]):
             return
         # (name, the result's index, the grid's index among the inputs, the values before rounding)
-        rounded = [(node.name.rpartition(".")[0], 0, 1, arguments[0])] if node.op.name == "fake_quantize" else []
+        rounded = [(node.name.rpartition(".")[0], 0, 1, arguments[0])] if node.op.quantizes else []
         inner = node.op.role.sites if node.op.role else ()
         for at, site in enumerate(inner, len(arguments) - len(inner)):
             if site.before is not None and site.after is not None:
@@ -70,7 +75,7 @@ def audit(model: Prepared, inputs: Sequence[Array]) -> list[SiteAudit]:
             key = node.outputs[index].key
             value, rows = lowering.values[key], along(arguments[at], before.shape, node.attrs.get("axes", PER_TENSOR))
             actual = lowering.grid(value).dequantize(codes[value])
-            steps = np.rint(np.abs(actual.astype(np.float64) - results[index]) / rows[0])
+            steps = np.rint(np.abs(actual.astype(np.float64) - results[index]) / rows.scale)
             powers = [float(np.square(x, dtype=np.float64).mean()) for x in (in_float[key], in_float[key] - actual)]
             figures = 1 - float(fake_quant(before, rows)[1].mean()), int(steps.max()), float(np.mean(steps > 0))
             sites.append(SiteAudit(name, lowering.grid_of(node[at]), powers[0], powers[1], *figures, in_float[key]))

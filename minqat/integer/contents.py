@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from minqat.formats.qparams import QParams
 from minqat.integer import file
-from minqat.integer.fixed_point import Grid
 from minqat.integer.model import IntegerModel
 from minqat.integer.steps import Steps, Value
 
 
-def _grid(grid: Grid | None) -> dict[str, Any] | None:
-    return None if grid is None else {"bits": grid.bits, **dataclasses.asdict(grid)}
+def _grid(grid: QParams | None) -> dict[str, Any] | None:
+    return None if grid is None else {"bits": grid.bits, **grid.as_dict()}
 
 
 def _value(name: str, value: Value) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minqat.core.errors import MinqatError
+from minqat.core.errors import MinqatError, as_array
 from minqat.core.op import Array
 
 log = logging.getLogger("minqat")
@@ -75,13 +75,6 @@ class Variable:
             message = "Column %r has %d values in categories that training never saw: %s. They count as %r."
             log.warning(message, self.name, (found < 0).sum(), ", ".join(map(repr, unseen[:5])), self.categories[0])
         return np.maximum(found, 0)
-
-
-def as_array(values: ArrayLike, what: str) -> Array:
-    try:
-        return np.asarray(values)
-    except ValueError:
-        raise MinqatError(f"{what} has rows of different lengths.") from None
 
 
 def _as_float32(values: Array) -> Array:

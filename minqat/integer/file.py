@@ -12,7 +12,8 @@ import numpy as np
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
 from minqat.formats.packing import pack, unpack
-from minqat.integer.fixed_point import Grid
+from minqat.formats.qparams import QParams
+from minqat.integer.fixed_point import activation_grid
 from minqat.integer.network import MAX_AXES, Input, Layer, Network, require_counts
 from minqat.io.files import PathLike
 from minqat.io.safetensors import checked_bytes, load_checked
@@ -50,10 +51,10 @@ def _shortest(scale: float) -> float:
     return short if np.float32(short) == np.float32(scale) else float(scale)
 
 
-def _grid_json(grid: Grid | None) -> list[Any] | None:
+def _grid_json(grid: QParams | None) -> list[Any] | None:
     if grid is None:
         return None
-    return [[*map(_shortest, grid.scales)], grid.zero_point, grid.qmin, grid.qmax, int(grid.rectified)]
+    return [[*map(_shortest, grid.scale)], grid.zero_point.tolist(), grid.qmin, grid.qmax, int(grid.rectified)]
 
 
 def encode(network: Network, about: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -115,13 +116,13 @@ def _entries(value: Any, what: str) -> list[Any]:
     return value
 
 
-def _grid(fields: list[Any]) -> Grid:
+def _grid(fields: list[Any]) -> QParams:
     scales, zero_points, qmin, qmax, rectified = fields
     require(all(type(scale) in (int, float) for scale in _entries(scales, "scales")), "A scale is not a number.")
     with np.errstate(over="ignore"):
         scales = tuple(float(np.float32(scale)) for scale in scales)
     require(_typed(rectified, int, "rectified") in (0, 1), "A grid is rectified, 1, or not, 0.")
-    return Grid(scales, _typed(zero_points, list, "zero point"), qmin, qmax, bool(rectified))
+    return activation_grid(scales, _typed(zero_points, list, "zero point"), qmin, qmax, bool(rectified))
 
 
 def _array_size(entry: Any, tensors: Mapping[str, Array]) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,11 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minqat.core.device import CPU, Device
-from minqat.core.errors import MinqatError, require_type
-from minqat.core.op import Array, Spec
+from minqat.core.errors import MinqatError, as_array, require_type
+from minqat.core.op import Array
 from minqat.core.tensor import Tensor
 from minqat.integer import file
-from minqat.integer.encoding import Encoding, as_array, restore
+from minqat.integer.encoding import Encoding, restore
 from minqat.integer.network import INDEX, Input, Network
 from minqat.io.files import PathLike, write_bytes
 from minqat.runtime.plan import Plan
@@ -22,12 +23,15 @@ from minqat.runtime.plan import Plan
 log = logging.getLogger("minqat")
 
 _PIECE = 256  # samples at a time, which bounds the memory of a call
+_EXACT_SIZES = 4  # the first sizes of batch each get a plan
 _MUCH_SATURATED = 0.05
 
 
 class _CodePlan(Plan):
-    def _spec(self, array: Array) -> Spec:
-        return Spec(array.shape, array.dtype)
+    _fixed = True
+
+    def _dtype(self, array: Array, device: Device) -> np.dtype[Any]:
+        return array.dtype
 
 
 class IntegerModel:
@@ -43,6 +47,7 @@ class IntegerModel:
         self._names, self._grids = zip(*network.values())
         self._limits = network.index_limits()
         self._outputs = self._plan(network.outputs)
+        self._exact_sizes: set[int] = set()
         self._everything = self._plan(range(len(self._names)))
         self.encoding = self._read_encoding() if "encoding" in about else None
 
@@ -80,6 +85,9 @@ class IntegerModel:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{each.name}: {each.dtype}{list(each.shape)}" for each in self.inputs)
         return f"IntegerModel({inputs}; {len(self.network.layers)} layers on {self.device})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IntegerModel, (self.network, self.about, self.device, self._threads)
 
     def to(self, device: str | Device) -> IntegerModel:
         return IntegerModel(self.network, self.about, device, self._threads)
@@ -120,14 +128,24 @@ class IntegerModel:
     def __call__(self, *arrays: ArrayLike) -> Any:
         """One float32 array, or a tuple of them if the model has several outputs."""
         codes = self.quantize_inputs(*arrays)
-        if len(codes[0]):
-            pieces = [self._outputs(*[x[at : at + _PIECE] for x in codes]) for at in range(0, len(codes[0]), _PIECE)]
+        if len(codes[0]) in self._exact_sizes:
+            results = self._outputs(*codes)
+        elif len(codes[0]):
+            pieces = [self._outputs(*[x[piece] for x in codes]) for piece in self._pieces(len(codes[0]))]
+            results = tuple(map(np.concatenate, zip(*pieces)))
         else:
-            pieces = [tuple(np.zeros((0, *t.shape[1:]), t.dtype) for t in self.network.graph()[0].outputs)]
-        outputs = [
-            self._grids[i].dequantize(np.concatenate(parts)) for i, parts in zip(self.network.outputs, zip(*pieces))
-        ]
+            results = tuple(np.zeros((0, *t.shape[1:]), t.dtype) for t in self.network.graph()[0].outputs)
+        outputs = [self._grids[index].dequantize(result) for index, result in zip(self.network.outputs, results)]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _pieces(self, batch: int) -> list[slice]:
+        """A server's batches come in every size. Past the first few, they run as powers of two, to need few plans."""
+        full, rest = divmod(batch, _PIECE)
+        if rest and len(self._exact_sizes) < _EXACT_SIZES:
+            self._exact_sizes.add(rest)
+        powers = [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
+        edges = itertools.accumulate([_PIECE] * full + ([rest] if rest in self._exact_sizes else powers), initial=0)
+        return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
     def trace(self, *arrays: ArrayLike) -> dict[str, Array]:
         """The codes of every input and every layer, by name and in the order in which they are computed."""
@@ -152,7 +170,7 @@ class IntegerModel:
         for spec, array, variables in zip(self.inputs, inputs, self.encoding.inputs.values()):
             if spec.grid is None or not array.size:
                 continue
-            codes = spec.grid.steps(array).reshape(-1, len(variables)) + spec.grid.zeros
+            codes = spec.grid.steps(array).reshape(-1, len(variables)) + spec.grid.zero_point
             # The end of a range can be one code beyond its grid, whose zero point was rounded.
             beyond = (codes < spec.grid.qmin - 1) | (codes > spec.grid.qmax + 1)
             for variable, share in zip(variables, beyond.mean(0)):

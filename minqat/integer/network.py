@@ -16,10 +16,11 @@ from minqat.core.graph import Graph, capture
 from minqat.core.op import OPS, Shape, Spec
 from minqat.core.tape import setting
 from minqat.core.tensor import State, Tensor, call_all
-from minqat.integer.fixed_point import CODE, Grid, require_room, require_single
+from minqat.formats.qparams import QParams
+from minqat.integer.fixed_point import CODE, require_room, require_single
 from minqat.ops.common import require
 from minqat.runtime.arena import Arena
-from minqat.runtime.batch_axis import mixing_node
+from minqat.runtime.batch_axis import split_obstacle
 
 MOVES = {"reshape", "transpose", "slice", "concat"}  # the float ops that serve codes as they are
 INDEX = np.dtype(np.int32)
@@ -39,7 +40,7 @@ class Input:
 
     name: str
     shape: Shape
-    grid: Grid | None
+    grid: QParams | None
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -53,7 +54,7 @@ class Layer:
     op: str
     name: str
     inputs: tuple[int | None, ...]
-    grids: tuple[Grid, ...]  # of its results; none for a move, which keeps its input's
+    grids: tuple[QParams, ...]  # of its results; none for a move, which keeps its input's
     constants: Mapping[str, Any]  # int64 arrays, and plain settings
 
 
@@ -63,7 +64,7 @@ class Network:
     layers: tuple[Layer, ...]
     outputs: tuple[int, ...]
 
-    def values(self) -> Iterator[tuple[str, Grid | None]]:
+    def values(self) -> Iterator[tuple[str, QParams | None]]:
         """The name and the grid of each value."""
         grids = [each.grid for each in self.inputs]
         yield from ((each.name, each.grid) for each in self.inputs)
@@ -100,21 +101,18 @@ class Network:
     def check(self) -> None:
         """Refuse a network on which a kernel could overflow or stray, or whose samples are not independent."""
         self._check_wiring()
-        shapes: list[Shape] = []  # for one sample
-        for batch in (1, 2, 3):
-            graph, values = self.graph(batch)
-            if batch == 1:
-                shapes = [value.shape for value in values]
-                require(all(value.size for value in values), "A value is empty.")
-                require(max(map(len, shapes)) <= MAX_AXES, f"A value has more than {MAX_AXES} axes.")
-                require_room(Arena(graph.nodes, graph.inputs, graph.outputs).nbytes)
-            elif mixer := mixing_node(graph, returns_mean=False):
-                raise MinqatError(f"{mixer.name} mixes samples, so a result would depend on the batch.")
-            for (name, _), value, shape in zip(self.values(), values, shapes):
-                grown = (*(batch * size for size in shape[:1]), *shape[1:]) if graph.is_batched(value) else shape
-                require(value.shape == grown, f"{name} mixes samples, so a result would depend on the batch.")
-            for output in graph.outputs:
-                require(graph.is_batched(output) and output.shape[:1] == (batch,), "An output has no batch axis.")
+        one, values = self.graph(1)
+        require(all(value.size for value in values), "A value is empty.")
+        require(max(value.ndim for value in values) <= MAX_AXES, f"A value has more than {MAX_AXES} axes.")
+        require_room(Arena(one.nodes, one.inputs, one.outputs).nbytes)
+        for output in one.outputs:
+            require(one.is_batched(output) and output.shape[:1] == (1,), "An output has no batch axis.")
+        one.outputs = tuple(values)  # a layer that no output needs still runs in a trace
+        for batch in (2, 3):
+            several, values = self.graph(batch)
+            several.outputs = tuple(values)
+            if obstacle := split_obstacle(several, one):
+                raise MinqatError(f"{obstacle}, so a result would depend on the batch.")
 
     def _check_wiring(self) -> None:
         require_counts(inputs=len(self.inputs), layers=len(self.layers), outputs=len(self.outputs))
@@ -158,7 +156,7 @@ class Network:
         return {index: limits[numbered[key][0]] for key, (index, _) in positions.items()}
 
 
-def _run_layer(layer: Layer, values: Sequence[Tensor], grids: Sequence[Grid | None]) -> Sequence[Tensor]:
+def _run_layer(layer: Layer, values: Sequence[Tensor], grids: Sequence[QParams | None]) -> Sequence[Tensor]:
     operands = [None if index is None else values[index] for index in layer.inputs]
     sources = [None if index is None else grids[index] for index in layer.inputs]
     if layer.op == "constant":

@@ -1,4 +1,4 @@
-"""How each float op becomes integer layers. A rule returns the number of the value that is its result."""
+"""How each float op becomes integer layers. A rule returns the number of the value that is its first result."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from minqat.core.tape import Node
-from minqat.integer.fixed_point import Q12, Q15, Grid, require_single
+from minqat.formats.qparams import QParams
+from minqat.integer.fixed_point import Q12, Q15, activation_grid, require_single
+from minqat.integer.network import MOVES
 from minqat.integer.ops import dense, elementwise, lstm, normalize
 from minqat.ops.common import require
 from minqat.ops.elementwise import UNARY
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 Rule = Callable[["Lowering", Node], int]
 RULES: dict[str, Rule] = {}
+IS_FLOAT = "is not quantized. Is it switched off, or disabled in the recipe?"
 
 
 def rule(*op_names: str) -> Callable[[Rule], Rule]:
@@ -29,26 +32,68 @@ def rule(*op_names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _operands(net: Lowering, node: Node, count: int) -> tuple[list[int], list[Grid]]:
+def _operands(net: Lowering, node: Node, count: int) -> tuple[list[int], list[QParams]]:
     values = [net.value(node[index]) for index in range(count)]
     return values, [net.grid(value) for value in values]
 
 
-def _require_format(net: Lowering, node: Node, index: int, grid: Grid) -> None:
+def _require_format(net: Lowering, node: Node, index: int, grid: QParams) -> None:
     require(net.grid_of(node.inputs[index]) == grid, "One of its fixed 16-bit formats has been changed.")
+
+
+@rule("fake_quantize")
+def _fake_quantize(net: Lowering, node: Node) -> int:
+    source, grid, name = net.value(node[0]), net.grid_of(node[1]), node.name.rpartition(".")[0] or node.name
+    if lies_on_groups(node, grid):
+        return source if net.grid(source).rectify(False) == grid else net.regrid(source, grid, name)
+    # Channels on another axis become the group axis, there and back, and return to the grid they came on.
+    shape, (start, stop), back = node[0].shape, node.attrs["axes"], net.wanted_grid(node)
+    require(start > 0, "It has a grid for each sample.")
+    require(back and back.groups == 1, "Its grids by channel must be followed by one for the whole tensor.")
+    assert back is not None
+    grouped = net.add("reshape", name, [source], shape=(-1, grid.groups, math.prod(shape[stop:])))
+    returned = net.regrid(net.regrid(grouped, grid, name), back, name)
+    return net.add("reshape", name, [returned], shape=(-1, *shape[1:]))
+
+
+def lies_on_groups(quantizer: Node, grid: QParams) -> bool:
+    """Whether an integer layer can round onto a quantizer's grid: it has one scale, or its channels are axis -2."""
+    return grid.groups == 1 or quantizer.attrs["axes"] == (quantizer[0].ndim - 2, quantizer[0].ndim - 1)
+
+
+@rule("dropout")
+def _dropout(net: Lowering, node: Node) -> int:
+    return net.value(node[0])
+
+
+@rule("relu")
+def _relu(net: Lowering, node: Node) -> int:
+    source = net.value(node[0])
+    return net.regrid(source, (net.wanted_grid(node) or net.grid(source)).rectify(), node.name)
+
+
+@rule(*MOVES)
+def _move(net: Lowering, node: Node) -> int:
+    sources, target = [net.value(tensor) for tensor in node.operands], net.wanted_grid(node)
+    if target and target.groups == 1:
+        sources = [net.regrid(source, target, node.name) for source in sources]
+    require(len({net.grids[source] for source in sources}) == 1, f"Its result {IS_FLOAT}")
+    return net.add(node.op.name, node.name, sources, **node.attrs)
 
 
 @rule("linear", "grouped_linear")
 def _linear(net: Lowering, node: Node) -> int:
     (values, grids), out = _operands(net, node, 1), net.target(node)
     bias = None if node.inputs[2] is None else net.known(node[2])
-    return net.add("linear", node.name, values, out, **dense.linear_constants(grids[0], net.weight(node[1]), bias, out))
+    return net.add(
+        "linear", node.name, values, out, **dense.linear_constants(grids[0], *net.weight(node[1]), bias, out)
+    )
 
 
 @rule("embedding")
 def _embedding(net: Lowering, node: Node) -> int:
     require(net.graph.is_batched(node[0]), "Its indices are constant.")
-    constants = dense.embedding_constants(net.weight(node[1]), net.target(node))
+    constants = dense.embedding_constants(*net.weight(node[1]), net.target(node))
     return net.add("embedding", node.name, [net.value(node[0])], net.target(node), **node.attrs, **constants)
 
 
@@ -76,12 +121,12 @@ def _divide(net: Lowering, node: Node) -> int:
     )
     divisor = net.known(node[1])
     require(divisor.all(), "It divides by zero.")
-    unit = Grid((float(np.float32(1 / abs(divisor.item()))),), (0,), -1, 1)
+    unit = activation_grid(np.float32(1 / abs(divisor.item())), 0, -1, 1)
     reciprocal = net.add("constant", f"{node.name}.reciprocal", [], unit, codes=np.sign(divisor).astype(np.int64))
     return _product(net, node, [net.value(node[0]), reciprocal])
 
 
-def _table(net: Lowering, name: str, function: str, value: int, out: Grid) -> int:
+def _table(net: Lowering, name: str, function: str, value: int, out: QParams) -> int:
     return net.add("table", name, [value], out, **elementwise.table_constants(function, net.grid(value), out))
 
 
@@ -107,7 +152,7 @@ def _weighted_sum(net: Lowering, node: Node) -> int:
 def _matmul(net: Lowering, node: Node) -> int:
     (values, (left, right)), out = _operands(net, node, 2), net.target(node)
     require_single(left, right, out)
-    constants = dense.scaling_constants(left.scales * right.scales, node[0].shape[-1] * left.reach * right.reach, out)
+    constants = dense.scaling_constants(left.scale * right.scale, node[0].shape[-1] * left.reach * right.reach, out)
     return net.add("matmul", node.name, values, out, **constants)
 
 
@@ -123,7 +168,7 @@ def _sum(net: Lowering, node: Node) -> int:
         order = (*(axis for axis in range(len(shape)) if axis not in axes), *axes)
         value, inner = net.add("transpose", node.name, [value], axes=order), 1
     value = net.add("reshape", f"{node.name}.terms", [value], shape=(-1, count, inner))
-    constants = dense.scaling_constants(source.scales / (count if node.attrs["mean"] else 1), count * source.reach, out)
+    constants = dense.scaling_constants(source.scale / (count if node.attrs["mean"] else 1), count * source.reach, out)
     value = net.add("sum", node.name, [value], out, axis=1, **constants)
     return net.add("reshape", f"{node.name}.result", [value], shape=(-1, *node.outputs[0].shape[1:]))
 
@@ -138,7 +183,7 @@ def _on_the_same_grid(net: Lowering, node: Node) -> int:
 def _layer_norm(net: Lowering, node: Node) -> int:
     (values, grids), out = _operands(net, node, 1), net.target(node)
     constants = normalize.layer_norm_constants(
-        grids[0], net.weight(node[1]), net.known(node[2]), node.attrs["epsilon"], out
+        grids[0], *net.weight(node[1]), net.known(node[2]), node.attrs["epsilon"], out
     )
     return net.add("layer_norm", node.name, values, out, **constants)
 
@@ -147,7 +192,7 @@ def _layer_norm(net: Lowering, node: Node) -> int:
 def _softmax(net: Lowering, node: Node) -> int:
     values, (source,) = _operands(net, node, 1)
     require(net.target(node) == Q15, "Its result must be Q0.15.")
-    return net.add("softmax", node.name, values, Q15, **normalize.softmax_constants(source.scales, 2 * source.reach))
+    return net.add("softmax", node.name, values, Q15, **normalize.softmax_constants(source.scale, 2 * source.reach))
 
 
 @rule("attention")
@@ -165,8 +210,6 @@ def _lstm(net: Lowering, node: Node) -> int:
     values = [None if tensor is None else net.value(tensor) for tensor in node.inputs[:3]]
     grids = [None if value is None else net.grid(value) for value in values]
     cell, hidden = net.grid_of(node.inputs[6]), net.grid_of(node.inputs[7])
-    first = net.add(
-        "lstm", node.name, values, hidden, cell, **lstm.lstm_constants(grids, net.weight(node[3]), hidden, cell)
+    return net.add(
+        "lstm", node.name, values, hidden, cell, **lstm.lstm_constants(grids, *net.weight(node[3]), hidden, cell)
     )
-    net.values[node.outputs[1].key] = first + 1
-    return first

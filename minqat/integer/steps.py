@@ -9,7 +9,7 @@ from typing import Any
 
 from minqat.core.op import Shape
 from minqat.core.tensor import Tensor
-from minqat.integer.fixed_point import Grid
+from minqat.formats.qparams import QParams
 from minqat.integer.network import Layer, Network
 
 
@@ -18,10 +18,10 @@ class Value:
     """`tensor` stands for it in the graph of a batch of one sample."""
 
     tensor: Tensor
-    codes_grid: Grid | None  # None for category indices
+    codes_grid: QParams | None  # None for category indices
 
     @property
-    def grid(self) -> Grid:
+    def grid(self) -> QParams:
         assert self.codes_grid is not None
         return self.codes_grid
 

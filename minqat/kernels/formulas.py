@@ -21,7 +21,7 @@ from minqat.kernels.primitives import (
     sqrt,
     where,
 )
-from minqat.ops.rounding import BIAS_LIMIT
+from minqat.ops.weight_grids import BIAS_LIMIT
 
 Real: TypeAlias = Any  # a float32, or lanes of them
 Grid: TypeAlias = Any  # (scale, zero point, qmin, qmax, on)

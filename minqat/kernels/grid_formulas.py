@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from minqat.kernels.formulas import TINY, ZERO, F, Real, choose_grid, larger, learned_grid, read_grid, scale_floor
 from minqat.kernels.primitives import inline, maximum
 from minqat.ops.ranges import KEY_SHIFT, KEYS, LOWEST_KEY
-from minqat.ops.rounding import BIAS_LIMIT
+from minqat.ops.weight_grids import BIAS_LIMIT
 
 Biases: TypeAlias = Any  # (values, the input's grids, their own grids, their count, the count of input grids)
 _BIAS_CODES = F(1.5 * BIAS_LIMIT)

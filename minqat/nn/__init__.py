@@ -1,5 +1,6 @@
 """Modules, losses and optimizers."""
 
+from minqat.nn.dropout import Dropout
 from minqat.nn.functional import (
     concat,
     cross_entropy,
@@ -25,7 +26,6 @@ from minqat.nn.layers import (
     GELU,
     LSTM,
     Attention,
-    Dropout,
     Embedding,
     LayerNorm,
     Linear,

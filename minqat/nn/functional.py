@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minqat.core.errors import MinqatError
+from minqat.core.errors import MinqatError, as_array
+from minqat.core.shapes import checked_axis
 from minqat.core.tape import context, no_grad
-from minqat.core.tensor import Operand, State, Tensor, call, checked_axis
+from minqat.core.tensor import Operand, State, Tensor, call
 
 
 def relu(x: Tensor) -> Tensor:
@@ -121,7 +122,7 @@ def require_indices(indices: Tensor, counts: int | Sequence[int], what: str) -> 
 
 def _target(values: Operand, prediction: Tensor, shape: tuple[int, ...]) -> Tensor:
     if not isinstance(values, Tensor):
-        values = Tensor(np.asarray(values, prediction.dtype), device=prediction.device)
+        values = Tensor(as_array(values, "The target").astype(prediction.dtype), device=prediction.device)
     if values.shape != shape:  # broadcasting would silently compare every row with every other
         raise MinqatError(f"Predictions of shape {prediction.shape} need targets of {shape}, not {values.shape}.")
     return values

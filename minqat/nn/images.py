@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from minqat.core.errors import MinqatError
-from minqat.core.graph import report
+from minqat.core.errors import MinqatError, require_positive
 from minqat.core.op import Array
+from minqat.core.reports import Summaries, report
 from minqat.core.tensor import State, Tensor, call, call_all
-from minqat.nn.layers import require_positive, require_weights_fit, uniform_parameter
+from minqat.nn.layers import require_weights_fit, uniform_parameter
 from minqat.nn.module import Module, Parameter
 from minqat.ops.images import Pair
 
@@ -110,6 +110,8 @@ class BatchNorm(Module):
     with the running statistics, into the layer before it, and the prepared model is split like any other.
     """
 
+    _optional_state = ("num_batches_tracked",)  # PyTorch's, which it needs only for a momentum of None
+
     def __init__(self, channels: int, epsilon: float = 1e-5, momentum: float = 0.1) -> None:
         require_positive(channels=channels)
         require_weights_fit(channels)
@@ -129,13 +131,15 @@ class BatchNorm(Module):
     def listening(self) -> bool:
         return self.training
 
-    def update(self, *summaries: Array) -> None:
-        if not summaries:
-            return
-        (mean, variance), count = summaries
+    def update(self, calls: Sequence[Summaries]) -> None:
+        for summaries in filter(None, calls):
+            self._follow(*summaries)
+
+    def _follow(self, moments: Array, count: Array) -> None:
+        mean, variance = moments
         if count < 2:
             raise MinqatError("BatchNorm cannot train on one value a channel. Use a larger batch, or call eval().")
-        if not np.isfinite(summaries[0]).all():
+        if not np.isfinite(moments).all():
             raise MinqatError("The input of BatchNorm holds NaN or infinity. Its statistics were not changed.")
         unbiased = np.stack([mean, variance * count / (count - 1)])
         self._running.data += self.momentum * (unbiased - self._running.data)

@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from minqat.core.errors import MinqatError
-from minqat.core.graph import MICRO_BATCH, report
-from minqat.core.op import Array
-from minqat.core.tape import context
-from minqat.core.tensor import State, Tensor, call, call_all
+from minqat.core.errors import MinqatError, require_positive
+from minqat.core.tensor import Tensor, call, call_all
 from minqat.nn import functional
-from minqat.nn.module import Module, Parameter, generator
+from minqat.nn.module import Module, Parameter
+from minqat.nn.random import generator
 
 MAX_WEIGHTS = 2**30  # in one tensor
-
-
-def require_positive(**sizes: int | None) -> None:
-    for name, size in sizes.items():
-        if size is not None and (not isinstance(size, int | np.integer) or size < 1):
-            raise MinqatError(f"{name} must be a whole number of at least 1, not {size!r}.")
 
 
 def require_weights_fit(*shape: int) -> None:
@@ -89,7 +81,9 @@ class LSTM(Module):
         self.weight = uniform_parameter(width, 4 * width, width)
 
     def forward(self, x: Tensor, state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        hidden, cell = state or (None, None)
+        if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+            raise MinqatError(f"An LSTM's state is the pair (hidden, cell), not {type(state).__name__}.")
+        hidden, cell = map(self._as_tensor, state or (None, None))
         hiddens, cell, *_ = call_all("lstm", self.projection(x), hidden, cell, self.weight, None, None, None, None)
         return hiddens, (hiddens[:, -1], cell)
 
@@ -116,38 +110,6 @@ class Attention(Module):
         projected = self.query(queries), self.key(context), self.value(context)
         options = {"heads": self.heads, "causal": self.causal, "shared_value": self.shared_value}
         return self.output(call("attention", *projected, None, **options))
-
-
-class Dropout(Module):
-    listening = False  # it reports only to have its step counted
-
-    def __init__(self, rate: float = 0.5) -> None:
-        if not 0 <= rate < 1:
-            raise MinqatError(f"The dropout rate must be at least 0 and below 1, not {rate}.")
-        self._rate, self._live_rate = rate, State(rate)
-        self._stream = State([int(generator().integers(2**31)), 0], np.int32)  # seed, step
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self._rate:
-            return x
-        # Eager code advances the step after every use, and a graph only after all of them.
-        earlier = context.graph.reports if context.graph else ()
-        draw = sum(each.listener is self for each in earlier)
-        y = call("dropout", x, self._live_rate, self._stream, MICRO_BATCH, draw=draw)
-        report(self)
-        return y
-
-    def update(self, *summaries: Array) -> None:
-        self._stream.data[1:] += self.training
-
-    def _set_switches(self) -> None:
-        self._live_rate.assign(self._rate if self.training else 0)
-
-    def _extra_state(self) -> dict[str, Array]:
-        return {"stream": self._stream.data}
-
-    def _load_extra_state(self, state: Mapping[str, Array]) -> None:
-        self._stream.assign(state["stream"])
 
 
 class Sequential(Module):

@@ -11,6 +11,7 @@ from minqat.core.errors import MinqatError, NotFiniteError, require_type
 from minqat.core.op import Array
 from minqat.core.tape import no_grad
 from minqat.core.tensor import State, Tensor, call
+from minqat.runtime.interrupts import uninterrupted
 
 Schedule = Callable[[int], float]
 
@@ -62,8 +63,9 @@ class Optimizer:
     def step(self) -> None:
         """Update the parameters from their `.grad`."""
         self.begin_step()
-        factor = self.apply({p.key: p.grad for p in self.parameters if p.grad is not None})
-        self.end_step(factor.item())
+        with uninterrupted():
+            factor = self.apply({p.key: p.grad for p in self.parameters if p.grad is not None})
+            self.end_step(factor.item())
 
     def begin_step(self) -> None:
         rate = self.lr(self.steps) if callable(self.lr) else self.lr
@@ -80,6 +82,7 @@ class Optimizer:
     def apply(self, gradients: Mapping[object, Tensor], loss: Tensor | None = None) -> Tensor:
         """The ops of a step, given gradients by parameter key. Returns the clipping factor."""
         updates = [(p, m, gradients[p.key]) for p, m in zip(self.parameters, self._moments) if p.key in gradients]
+        updates = [each for each in updates if each[0].size]
         if not updates:
             raise MinqatError("No parameter of this optimizer has a gradient. Does the loss use its model?")
         with no_grad():

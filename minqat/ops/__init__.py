@@ -2,6 +2,7 @@
 
 from minqat.ops import (
     attention,
+    binary,
     blocks,
     codes,
     dense,
@@ -9,16 +10,19 @@ from minqat.ops import (
     elementwise,
     floats,
     images,
+    linear,
     lstm,
     movement,
     normalize,
     ranges,
     rounding,
     training,
+    weight_grids,
 )
 
 __all__ = [
     "attention",
+    "binary",
     "blocks",
     "codes",
     "dense",
@@ -26,10 +30,12 @@ __all__ = [
     "elementwise",
     "floats",
     "images",
+    "linear",
     "lstm",
     "movement",
     "normalize",
     "ranges",
     "rounding",
     "training",
+    "weight_grids",
 ]

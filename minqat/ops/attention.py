@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Role, Site, Spec, define
+from minqat.core.op import Array, Gradients, Spec, define
+from minqat.core.rules import Role, Site
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call_all
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import real, require, require_shape
 from minqat.ops.normalize import softmax, softmax_backward
 from minqat.ops.rounding import fake_quant
@@ -78,6 +80,7 @@ def _infer(
     require_shape("values", value, (batch, keys, value_width))
     for each in (width,) if shared_value else (width, value_width):
         require(heads > 0 and each % heads == 0, f"{heads} heads do not divide the width {each}.")
+    require(keys > 0, "There are no keys to attend to.")
     require(not causal or queries <= keys, f"Causal attention cannot have {queries} queries for {keys} keys.")
     dtype = real(query, key, value)
     return [Spec((batch, queries, value_width), dtype), Spec((batch, heads, queries, keys), dtype)]
@@ -88,6 +91,7 @@ define(
     attention,
     infer=_infer,
     gradient=_gradient,
+    batch_axis=by_sample(0, 1, 2),
     role=Role(sites=(Site("probability", fraction_bits=15),)),
 )
 define(

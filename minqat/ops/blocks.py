@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minqat.core.op import Array, Spec, define
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import like_first, require
 
 BLOCK = 32
@@ -137,6 +138,7 @@ define(
     "fake_blocks",
     fake_blocks,
     infer=lambda x, on, format: like_first(x, _resized(x, BLOCK, BLOCK, np.float32)),
-    gradient=lambda node, g: [g, None],  # a block's scale holds all its values,
+    gradient=lambda node, g: [g, None],
+    batch_axis=by_sample(0, rank=2),  # a block's scale holds all its values,
     exact=True,
 )

@@ -15,7 +15,7 @@ def runs(start: int, stop: int, run: int, scales: int) -> tuple[Array, Array]:
 def encode_integers(x: Array, grid: Array, *, start: int, run: int) -> Array:
     """The int32 codes of a vector without NaN, which lies from `start` on in such runs."""
     owners, lengths = runs(start, start + x.size, run, grid.shape[1])
-    scale, zero_point, qmin, qmax = np.repeat(grid[:4, owners], lengths, axis=1)
+    scale, zero_point, qmin, qmax, _ = np.repeat(grid[:, owners], lengths, axis=1)
     return np.clip(codes_of(x, scale, zero_point), qmin, qmax).astype(np.int32)  # clamp first, then cast
 
 

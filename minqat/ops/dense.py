@@ -1,70 +1,18 @@
-"""Ops made of dot products or of looking up weights."""
+"""Products of two activations, and looking up weights."""
 
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Role, Spec, define
-from minqat.core.tape import Node
-from minqat.core.tensor import Tensor, call, call_all
+from minqat.core.op import Array, Spec, define
+from minqat.core.rules import Role
+from minqat.core.tensor import call, call_all
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import real, require, require_shape
-
-
-def _by_group(x: Array, groups: int) -> Array:
-    """(..., groups, width) as (groups, rows, width)."""
-    return x.reshape(-1, groups, x.shape[-1]).swapaxes(0, 1)
-
-
-def linear(x: Array, weight: Array, bias: Array | None) -> Array:
-    """x @ weight.T + bias. A weight of (groups, outputs, inputs) has a matrix for each index of axis -2."""
-    stacked = weight.reshape(-1, *weight.shape[-2:])
-    y = (_by_group(x, len(stacked)) @ stacked.swapaxes(1, 2)).swapaxes(0, 1).reshape(*x.shape[:-1], -1)
-    return y if bias is None else y + bias
+from minqat.ops.linear import linear
 
 
 def exact_product(x: Array, weight: Array) -> Array:
     """Whole numbers below 2**53 are exact in float64, where NumPy's matrix product is fast."""
     return linear(x.astype(np.float64), weight.astype(np.float64), None).astype(np.int64)
-
-
-def linear_backward_weight(g: Array, x: Array, *, grouped: bool) -> Array:
-    groups = x.shape[-2] if grouped else 1
-    stacked = _by_group(g, groups).swapaxes(1, 2) @ _by_group(x, groups)
-    return stacked if grouped else stacked[0]
-
-
-def _linear_gradient(node: Node, g: Tensor) -> Gradients:
-    x, weight = node[0], node[1]
-    return (
-        call("linear_backward_input", g, weight) if node.wants(0) else None,
-        call("linear_backward_weight", g, x, grouped=weight.ndim == 3) if node.wants(1) else None,
-        g.sum(range(g.ndim - weight.ndim + 1)) if node.wants(2) else None,
-    )
-
-
-def _define_linear(name: str, groups: tuple[int, ...], role: Role) -> None:
-    def infer(x: Spec, weight: Spec, bias: Spec | None) -> Spec:
-        require(len(weight.shape) == 2 + len(groups), f"The weight cannot have shape {weight.shape}.")
-        ending = (*weight.shape[:-2], weight.shape[-1])
-        require(x.shape[-len(ending) :] == ending, f"The input's shape must end in {ending}, but is {x.shape}.")
-        require_shape("bias", bias, weight.shape[:-1])
-        return Spec((*x.shape[:-1], weight.shape[-2]), real(x, weight, bias))
-
-    define(name, linear, infer=infer, gradient=_linear_gradient, role=role)
-
-
-_define_linear("linear", (), Role(weight=1, bias=2))
-_define_linear(
-    "grouped_linear", (3,), Role(weight=1, bias=2, channel_axes=2, grouped_inputs=(0,), grouped_result="always")
-)
-define(
-    "linear_backward_input",
-    lambda g, weight: linear(g, weight.swapaxes(-1, -2), None),
-    infer=lambda g, weight: Spec((*g.shape[:-1], weight.shape[-1]), g.dtype),
-)
-define(
-    "linear_backward_weight",
-    linear_backward_weight,
-    infer=lambda g, x, grouped: Spec((*g.shape[-1 - grouped :], x.shape[-1]), g.dtype),
-)
 
 
 def _infer_matmul(a: Spec, b: Spec) -> Spec:
@@ -78,6 +26,7 @@ define(
     np.matmul,
     infer=_infer_matmul,
     gradient=lambda node, g: [call("matmul", g, node[1].transpose()), call("matmul", node[0].transpose(), g)],
+    batch_axis=by_sample(0, 1, rank=3),
     role=Role(),
 )
 
@@ -93,6 +42,7 @@ define(
     lambda weights, values: (weights[..., None] * values).sum(-2),
     infer=_infer_weighted_sum,
     gradient=lambda node, g: call_all("weighted_sum_backward", g, *node.inputs),
+    batch_axis=by_sample(0, 1, rank=2),
     role=Role(grouped_inputs=(1,)),
 )
 define(
@@ -137,6 +87,7 @@ define(
     embedding,
     infer=_infer_embedding,
     gradient=lambda node, g: [None, call("embedding_backward", g, node[0], **node.attrs)],
+    batch_axis=by_sample(0),
     role=Role(weight=1),
     exact=True,
 )

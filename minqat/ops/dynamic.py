@@ -7,9 +7,11 @@ from typing import Protocol
 import numpy as np
 
 from minqat.core.op import Array, Spec, define
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import require, require_shape
 from minqat.ops.dense import exact_product
-from minqat.ops.rounding import choose_grid, codes_of
+from minqat.ops.grid import choose_grid
+from minqat.ops.rounding import codes_of
 
 ROW_QMAX = 255  # an activation's codes are uint8
 
@@ -61,7 +63,14 @@ def code_product(codes: Array, *, weight: Array, dtype: type) -> Array:
     return exact_product(codes, weight).astype(dtype)
 
 
-define("dynamic_linear", dynamic_linear, infer=_infer_dynamic_linear, exact=True, host_only=True)
+define(
+    "dynamic_linear",
+    dynamic_linear,
+    infer=_infer_dynamic_linear,
+    batch_axis=by_sample(0, rank=2),
+    exact=True,
+    host_only=True,
+)
 define(
     "code_product",
     code_product,

@@ -1,61 +1,16 @@
-"""Ops that work value by value: arithmetic with broadcasting, activations, and the gated linear unit."""
+"""Activations: functions of one value, and the gated linear unit."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 
-from minqat.core.errors import MinqatError
-from minqat.core.op import Array, Gradients, Role, Site, Spec, define
-from minqat.core.tape import Node
-from minqat.core.tensor import Tensor, call, call_all
+from minqat.core.op import Array, Spec, define
+from minqat.core.rules import Role, Site
+from minqat.core.tensor import call, call_all
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import like_first, real, require_shape
 from minqat.ops.rounding import fake_quant
-
-_ROLE = Role(grouped_inputs=(0, 1), grouped_result="like inputs")
-
-
-def _broadcast(a: Spec, b: Spec) -> Spec:
-    try:
-        shape = np.broadcast_shapes(a.shape, b.shape)
-    except ValueError:
-        raise MinqatError(f"Shapes {a.shape} and {b.shape} do not broadcast.") from None
-    return Spec(shape, real(a, b))
-
-
-def _unbroadcast(g: Tensor, source: Tensor) -> Tensor:
-    """A value that was repeated gets the sum of its copies' gradients."""
-    padded = (1,) * (g.ndim - source.ndim) + source.shape
-    if repeated := [axis for axis, size in enumerate(padded) if size != g.shape[axis]]:
-        g = g.sum(repeated, keepdims=True)
-    return g if g.shape == source.shape else g.reshape(source.shape)
-
-
-Partial = Callable[[Tensor, Tensor, Tensor], Tensor]  # (g, a, b) -> the gradient of a, or of b
-
-
-def _define_binary(name: str, reference: np.ufunc, *partials: Partial) -> None:
-    def gradient(node: Node, g: Tensor) -> Gradients:
-        return [
-            _unbroadcast(partial(g, node[0], node[1]), node[index]) if node.wants(index) else None
-            for index, partial in enumerate(partials)
-        ]
-
-    define(
-        name,
-        reference,
-        infer=_broadcast,
-        gradient=gradient if partials else None,
-        role=_ROLE if partials else None,
-        exact=True,
-        overwrites=True,
-    )
-
-
-_define_binary("add", np.add, lambda g, a, b: g, lambda g, a, b: g)
-_define_binary("subtract", np.subtract, lambda g, a, b: g, lambda g, a, b: -g)
-_define_binary("multiply", np.multiply, lambda g, a, b: g * b, lambda g, a, b: g * a)
-_define_binary("divide", np.divide, lambda g, a, b: g / b, lambda g, a, b: -(g / b) * (a / b))
-_define_binary("maximum", np.maximum)  # pools what observers saw
 
 
 def sigmoid(x: Array) -> Array:
@@ -90,13 +45,14 @@ UNARY: dict[str, tuple[Function, Function]] = {
 }
 
 
-def _define_unary(name: str, function: Function, derivative: Function) -> None:
+def _define_unary(name: str, function: Function, derivative: Function, kind: Literal["rounds", "moves"]) -> None:
     define(
         name,
         function,
         infer=like_first,
         gradient=lambda node, g: [call(f"{name}_backward", g, node[0])],
-        role=Role("moves" if name == "relu" else "rounds", grouped_inputs=(0,), grouped_result="like inputs"),
+        batch_axis=by_sample(0),
+        role=Role(kind, rectifies=kind == "moves", grouped_inputs=(0,), grouped_result="like inputs"),
         overwrites=True,
     )
     define(
@@ -108,7 +64,7 @@ def _define_unary(name: str, function: Function, derivative: Function) -> None:
 
 
 for _name, _functions in UNARY.items():
-    _define_unary(_name, *_functions)
+    _define_unary(_name, *_functions, "moves" if _name == "relu" else "rounds")
 
 
 def glu(value: Array, gate: Array, grid: Array | None) -> Array:
@@ -131,6 +87,7 @@ define(
     glu,
     infer=_infer_glu,
     gradient=lambda node, g: call_all("glu_backward", g, *node.inputs),
+    batch_axis=by_sample(0, 1),
     role=Role(sites=(Site("gate", fraction_bits=15),), grouped_inputs=(0, 1), grouped_result="like inputs"),
     overwrites=True,
 )

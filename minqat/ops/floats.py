@@ -7,7 +7,9 @@ import numpy as np
 
 from minqat.core.op import Array, Spec, define
 from minqat.core.tensor import call
+from minqat.ops.batch_axis import by_sample, unless
 from minqat.ops.common import real, require
+from minqat.ops.grid import GridRows
 
 
 class FloatLayout(NamedTuple):
@@ -33,7 +35,7 @@ def fake_float(x: Array, grid: Array | None, on: Array, *, format: str) -> tuple
     if not on:
         return x, np.ones(x.shape, bool)
     mantissa_bits, smallest_normal, largest = FLOAT_FORMATS[format]
-    scale = np.ones((1, 1), x.dtype) if grid is None else grid[0, :, None]
+    scale = np.ones((1, 1), x.dtype) if grid is None else GridRows(*grid).scale[:, None]
     scaled = x.reshape(len(scale), -1) / scale
     exponent = np.frexp(np.clip(np.abs(scaled), smallest_normal, largest))[1] - 1
     step = np.ldexp(np.ones_like(scaled), exponent - mantissa_bits)
@@ -53,5 +55,6 @@ define(
     fake_float,
     infer=_infer,
     gradient=lambda node, g: [call("keep_where", g, node.outputs[1]), None, None],
+    batch_axis=unless(lambda node: node.inputs[1] is not None, by_sample(0)),
     exact=True,
 )

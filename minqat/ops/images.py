@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Role, Shape, Spec, define
+from minqat.core.op import Array, Gradients, Shape, Spec, define
+from minqat.core.rules import Role
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call, call_all
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import real, require, require_shape
 
 Pair = tuple[int, int]
@@ -62,7 +64,8 @@ define(
     patches,
     infer=lambda x, **window: Spec(patches_shape(x.shape, **window), real(x)),
     gradient=lambda node, g: [call("patches_backward", g, size=node[0].shape[2:], **node.attrs)],
-    role=Role("moves"),
+    batch_axis=by_sample(0),
+    role=Role("moves", windows=True),
     exact=True,
 )
 define(
@@ -77,7 +80,8 @@ define(
     lambda x: x.max(-1),
     infer=lambda x: Spec(x.shape[:-1], real(x)),
     gradient=lambda node, g: [call("row_max_backward", g, node[0])],
-    role=Role("moves"),
+    batch_axis=by_sample(0, rank=2),
+    role=Role("moves", windows=True),
     exact=True,
 )
 define(
@@ -128,7 +132,8 @@ def _infer_batch_norm(x: Spec, gain: Spec, bias: Spec, running: Spec, training: 
     return [Spec(x.shape, dtype), Spec(running.shape, dtype)]
 
 
-# It has no role, because `prepare` folds it away.
+# It has no role, because `prepare` folds it away. It mixes samples in eval mode too: the mode is a switch, which may
+# change between replays.
 define("batch_norm", batch_norm, infer=_infer_batch_norm, gradient=_batch_norm_gradient)
 define(
     "batch_norm_backward",

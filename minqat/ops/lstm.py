@@ -6,12 +6,15 @@ enter a sigmoid or tanh, those that leave one, the cell, and the hidden state. E
 
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Role, Site, Spec, define
+from minqat.core.op import Array, Gradients, Spec, define
+from minqat.core.rules import Role, Site
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call, call_all
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import real, require, require_shape
 from minqat.ops.elementwise import UNARY
-from minqat.ops.rounding import PER_TENSOR, fake_quant
+from minqat.ops.grid import PER_TENSOR
+from minqat.ops.rounding import fake_quant
 
 _GATE_FUNCTIONS = ("sigmoid", "sigmoid", "tanh", "sigmoid")
 
@@ -115,6 +118,7 @@ define(
     lstm,
     infer=_infer,
     gradient=_gradient,
+    batch_axis=by_sample(0, 1, 2),
     role=Role(
         weight=3,
         wide_inputs=(0, 2),

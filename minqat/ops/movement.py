@@ -1,13 +1,16 @@
 """Ops that move values without changing them, and the sum, whose gradient is one of those."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from minqat.core.device import Device
-from minqat.core.op import Array, Gradients, Role, Shape, Spec, define
+from minqat.core.op import Array, Gradients, Shape, Spec, define
+from minqat.core.rules import Builtin, Part, Role
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call
+from minqat.ops.batch_axis import by_sample, unless
 from minqat.ops.common import real, require
 
 _MOVES = Role("moves")
@@ -15,6 +18,10 @@ _MOVES = Role("moves")
 
 def _with_size(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _on_axis_0(node: Node) -> bool:
+    return node.attrs["axis"] == 0
 
 
 def _infer_reshape(x: Spec, *, shape: Shape) -> Spec:
@@ -28,6 +35,8 @@ define(
     lambda x, shape: x.reshape(shape),
     infer=_infer_reshape,
     gradient=lambda node, g: [g.reshape(node[0].shape)],
+    batch_axis=by_sample(0, linear=True),
+    builtin=Builtin.VIEW,
     role=_MOVES,
     exact=True,
 )
@@ -43,6 +52,7 @@ define(
     lambda x, axes: x.transpose(axes),
     infer=_infer_transpose,
     gradient=lambda node, g: [g.transpose(*np.argsort(node.attrs["axes"]).tolist())],
+    batch_axis=unless(lambda node: node.attrs["axes"][0] != 0, by_sample(0, linear=True)),
     role=_MOVES,
     exact=True,
 )
@@ -64,6 +74,7 @@ define(
     lambda x, axis, start, stop: x[(slice(None),) * axis + (slice(start, stop),)],
     infer=_infer_slice,
     gradient=_slice_gradient,
+    batch_axis=unless(_on_axis_0, by_sample(0, linear=True)),
     role=_MOVES,
     exact=True,
 )
@@ -83,6 +94,10 @@ def _infer_concat(*parts: Spec, axis: int) -> Spec:
     return Spec(_with_size(parts[0].shape, axis, size), np.result_type(*[part.dtype for part in parts]))
 
 
+def _concat_batch_axis(node: Node, parts: Sequence[Part]) -> Part | None:
+    return by_sample(*range(len(parts)), linear=True)(node, parts)
+
+
 def _concat_gradient(node: Node, g: Tensor) -> Gradients:
     axis = node.attrs["axis"]
     edges = np.cumsum([0] + [part.shape[axis] for part in node.operands]).tolist()
@@ -97,6 +112,7 @@ define(
     lambda *parts, axis: np.concatenate(parts, axis),
     infer=_infer_concat,
     gradient=_concat_gradient,
+    batch_axis=unless(_on_axis_0, _concat_batch_axis),
     role=_MOVES,
     exact=True,
 )
@@ -116,31 +132,53 @@ def _summed_shape(shape: Shape, axes: tuple[int, ...], keepdims: bool) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdims or axis not in axes)
 
 
+def _infer_sum(x: Spec, *, axes: tuple[int, ...], keepdims: bool, mean: bool) -> Spec:
+    require(not mean or all(x.shape[axis] for axis in axes), f"Shape {x.shape} has no values to take the mean of.")
+    return Spec(_summed_shape(x.shape, axes, keepdims), real(x))
+
+
+def _sum_batch_axis(node: Node, parts: Sequence[Part]) -> Part | None:
+    if parts[0] is Part.ROWS and 0 in node.attrs["axes"]:
+        return Part.MEAN if node.attrs["mean"] else None
+    return by_sample(0, linear=True)(node, parts)
+
+
 def _sum_gradient(node: Node, g: Tensor) -> Gradients:
     x = node[0]
     if node.attrs["mean"]:
-        g = g * (g.size / x.size)
+        g = g * (1 / math.prod(x.shape[axis] for axis in node.attrs["axes"]))
     return [call("broadcast", g.reshape(_summed_shape(x.shape, node.attrs["axes"], True)), shape=x.shape)]
 
 
 define(
     "sum",
     _sum,
-    infer=lambda x, axes, keepdims, mean: Spec(_summed_shape(x.shape, axes, keepdims), real(x)),
+    infer=_infer_sum,
     gradient=_sum_gradient,
+    batch_axis=_sum_batch_axis,
     role=Role(),
 )
+
+
+def _all_reduce_batch_axis(node: Node, parts: Sequence[Part]) -> Part | None:
+    return Part.SHARED if parts[0] is {"add": Part.SUM, "maximum": Part.MAXIMUM}[node.attrs["how"]] else None
 
 
 def _infer_move(x: Spec, *, device: Device) -> Spec:
     return Spec(x.shape, np.dtype(np.float32) if x.dtype.kind == "f" and device.kind != "numpy" else x.dtype)
 
 
-# The engine itself carries out these two: `move` in eager code, and `all_reduce` between micro-batches.
 define(
     "move",
     lambda x, device: x,
     infer=_infer_move,
     gradient=lambda node, g: [g.to(node[0].device)],
+    builtin=Builtin.TRANSFER,
 )
-define("all_reduce", lambda x, how: x, infer=lambda x, how: x)
+define(
+    "all_reduce",
+    lambda x, how: x,
+    infer=lambda x, how: x,
+    batch_axis=_all_reduce_batch_axis,
+    builtin=Builtin.ALL_REDUCE,
+)

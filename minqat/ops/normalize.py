@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Role, Site, Spec, define
+from minqat.core.op import Array, Gradients, Spec, define
+from minqat.core.rules import Role, Site
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call, call_all
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import like_first, real, require, require_shape
 
 NORMALISED_SCALE = 2.0**-10  # stands in for the input scale when a layer norm's bias gets its grid
@@ -42,6 +44,7 @@ define(
     layer_norm,
     infer=_infer_layer_norm,
     gradient=_layer_norm_gradient,
+    batch_axis=by_sample(0, rank=2),
     role=Role(weight=1, bias=2, channel_axes=0, grouped_inputs=(0,), grouped_result="like inputs"),
 )
 define(
@@ -71,6 +74,7 @@ define(
     softmax,
     infer=_infer_softmax,
     gradient=lambda node, g: [call("softmax_backward", g, node.outputs[0])],
+    batch_axis=by_sample(0, rank=2),
     role=Role(result=Site("probability", fraction_bits=15)),
 )
 define(

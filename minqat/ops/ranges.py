@@ -1,21 +1,35 @@
-"""Ops that find a grid's range from more than the extremes: from a histogram, or by learning it."""
-
-import math
+"""Ops that summarise values for an observer: their extremes, or their histogram."""
 
 import numpy as np
 
-from minqat.core.op import Array, Gradients, Spec, define
-from minqat.core.tape import Node
-from minqat.core.tensor import Tensor
-from minqat.ops.common import real, require_shape
-from minqat.ops.rounding import AxisRange, bias_grid, channel_layout, scale_floor
+from minqat.core.op import Array, Spec, define
+from minqat.core.rules import Part
+from minqat.ops.batch_axis import summarizing
+from minqat.ops.common import real
+from minqat.ops.grid import AxisRange, channel_layout
 
 # A magnitude's key is its float32 exponent and top 7 mantissa bits: 128 buckets to each power of two.
 KEY_SHIFT = 16
 LOWEST_KEY = (127 - 32) << 7  # that of 2**-32
 KEYS = 64 << 7  # for each sign, which reaches 2**32
 SIGN = 1 << 15  # the sign's bit, beside a key
-_FLOAT32 = np.finfo(np.float32)
+
+
+def extremes(x: Array, due: Array, *, axes: AxisRange) -> Array:
+    """The negated minimum and the maximum of each channel, so that `maximum` pools both. NaN is kept."""
+    values = x.reshape(channel_layout(x.shape, axes))
+    if not due:
+        return np.full((2, values.shape[1]), -np.inf)
+    return np.stack([-values.min((0, 2)), values.max((0, 2))])
+
+
+define(
+    "extremes",
+    extremes,
+    infer=lambda x, due, axes: Spec((2, channel_layout(x.shape, axes)[1]), real(x)),
+    batch_axis=summarizing(Part.MAXIMUM),
+    exact=True,
+)
 
 
 def histogram(x: Array, due: Array, *, axes: AxisRange) -> tuple[Array, Array]:
@@ -40,7 +54,7 @@ def _infer_histogram(x: Spec, due: Spec, *, axes: AxisRange) -> list[Spec]:
     return [Spec((channels, 2, KEYS), real(x)), Spec((2, channels), real(x))]
 
 
-define("histogram", histogram, infer=_infer_histogram)
+define("histogram", histogram, infer=_infer_histogram, batch_axis=summarizing(Part.SUM))
 
 
 def row_moments(rows: Array) -> Array:
@@ -83,57 +97,4 @@ define(
     squared_errors,
     infer=lambda starts, stops, counts, scale, *_: Spec(scale.shape, _DOUBLE),
     host_only=True,
-)
-
-
-def learned_grids(
-    shifts: Array,
-    start: Array,
-    bias: Array | None,
-    input_grid: Array | None,
-    *,
-    pace: float,
-    damping: float,
-    symmetric: bool,
-) -> tuple[Array, ...]:
-    """The grid that two learned rows make of `start`, its slopes by them, and the grid of a bias if there is one.
-
-    With t = pace * shifts[0], the scale is multiplied by 1 + t, or by 1 / (1 - t) where t is negative. That
-    is positive whatever the optimizer does and, unlike exp, has the same bits on every machine. The second
-    row moves the zero point, in units of half the grid. The slopes are multiplied by `damping`.
-    """
-    scale, zero_point, qmin, qmax, on = start
-    stretch, slide = shifts * pace
-    factor = np.where(stretch < 0, 1 / (1 + np.abs(stretch)), 1 + stretch)
-    wanted = scale * factor
-    floor = np.maximum(scale_floor(bias, input_grid, len(scale)), _FLOAT32.tiny)
-    by_stretch = np.where(wanted < floor, 0, np.where(stretch < 0, wanted * factor, scale))
-
-    reach = (qmax - qmin) * (0.0 if symmetric else 0.5)
-    code = np.rint(zero_point + slide * reach)
-    by_slide = np.where((code < qmin) | (code > qmax), 0, reach)  # straight through the rounding
-
-    grid = np.array([np.maximum(wanted, floor), np.clip(code, qmin, qmax), qmin, qmax, on], shifts.dtype)
-    slopes = np.stack([by_stretch, by_slide]) * (pace * damping)
-    return (grid, slopes) if bias is None or input_grid is None else (grid, slopes, bias_grid(bias, input_grid, grid))
-
-
-def _learned_grids_gradient(node: Node, g: Tensor) -> Gradients:
-    return [g[:2] * node.outputs[1]]
-
-
-def _infer_learned_grids(
-    shifts: Spec, start: Spec, bias: Spec | None, input_grid: Spec | None, **_: object
-) -> list[Spec]:
-    require_shape("shifts", shifts, (2, start.shape[1]))
-    of_bias = [] if bias is None or input_grid is None else [(5, math.prod(bias.shape))]
-    return [Spec(shape, real(shifts)) for shape in (start.shape, shifts.shape, *of_bias)]
-
-
-define(
-    "learned_grids",
-    learned_grids,
-    infer=_infer_learned_grids,
-    gradient=_learned_grids_gradient,
-    exact=True,
 )

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from minqat.core.op import Array, Role, Spec, define
+from minqat.core.op import Array, Spec, define
+from minqat.core.rules import Role
 from minqat.core.tensor import call
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import like_first, real, require, require_shape
 from minqat.ops.normalize import softmax
 
@@ -35,6 +37,7 @@ define(
     dropout,
     infer=like_first,
     gradient=lambda node, g: [call("dropout", g, *node.inputs[1:], **node.attrs)],
+    batch_axis=by_sample(0, 3),
     role=Role("vanishes", grouped_inputs=(0,), grouped_result="like inputs"),
     exact=True,
     overwrites=True,
@@ -65,6 +68,7 @@ define(
     cross_entropy,
     infer=_infer_cross_entropy,
     gradient=lambda node, g: [call("cross_entropy_backward", g, *node.inputs)],
+    batch_axis=by_sample(0, 1, rank=2),
 )
 define(
     "cross_entropy_backward",

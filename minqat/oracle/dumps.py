@@ -193,7 +193,7 @@ def dump(model: IntegerModel | PathLike, *inputs: ArrayLike, seed: int = 0) -> D
         reads: Any = tuple(names[index] for index in layer.inputs if index is not None)
         makers += [(layer.op, reads)] * (len(layer.grids) or 1)
     sources = {
-        name: Source(*makers[index], dataclasses.asdict(grid) if grid else None, index in network.outputs)
+        name: Source(*makers[index], grid.as_dict() if grid else None, index in network.outputs)
         for index, (name, grid) in enumerate(network.values())
     }
     return Dump({each.name: np.array(array, each.dtype) for each, array in zip(model.inputs, inputs)}, tensors, sources)

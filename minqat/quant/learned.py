@@ -5,7 +5,7 @@ What is learned is a shift from a calibrated grid, so that one learning rate sui
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,16 @@ from numpy.typing import ArrayLike
 
 from minqat.core.device import CPU, Device
 from minqat.core.errors import MinqatError
-from minqat.core.graph import report
 from minqat.core.op import Array
+from minqat.core.reports import Summaries, report
 from minqat.core.tensor import State, Tensor, call_all
-from minqat.formats.qparams import Codes, grid_rows
-from minqat.ops.ranges import learned_grids
+from minqat.formats.codes import Codes
+from minqat.formats.qparams import QParams
+from minqat.ops.grid import GridRows
 from minqat.ops.rounding import fake_quant
-from minqat.quant.fake_quantize import FakeQuantize, WeightQuantizer
+from minqat.ops.weight_grids import learned_grids
+from minqat.quant.fake_quantize import FakeQuantize
+from minqat.quant.weights import WeightQuantizer
 
 # Adam moves any parameter by about the learning rate a step. That is a few percent of a typical weight, and
 # PACE makes it as much of a scale. The gradient is damped to match, so that SGD and clipping are not upset.
@@ -45,7 +48,7 @@ class LearnedFakeQuantize(FakeQuantize):
     ) -> None:
         super().__init__(scale, zero_point, **grid)
         self._device = Device.parse(device)
-        self.shifts = _new_shifts(self.grid.shape[1], self._device)
+        self.shifts = _new_shifts(self.channels, self._device)
 
     @property
     def observing(self) -> bool:
@@ -58,30 +61,34 @@ class LearnedFakeQuantize(FakeQuantize):
     def live_grid(self) -> Tensor:
         return call_all("learned_grids", self.shifts, self.grid, None, None, **_settings(self.codes))[0]
 
-    def _values(self) -> Array:
-        return learned_grids(self.shifts.numpy(), self.grid.data, None, None, **_settings(self.codes))[0]
+    @property
+    def qparams(self) -> QParams:
+        return QParams.from_rows(
+            learned_grids(self.shifts.numpy(), self.grid.data, None, None, **_settings(self.codes))[0]
+        )
 
-    def _set_grid(self, scale: Array, zero_point: Array) -> None:
-        super()._set_grid(scale, zero_point)
+    def _set_qparams(self, qparams: QParams) -> None:
+        super()._set_qparams(qparams)
         self.shifts.assign(0)
 
 
 class LearnedWeightQuantizer(WeightQuantizer):
     """Starts, at calibration, from the clipping of least squared error, and then leaves the grid to the optimizer."""
 
+    _live = (*WeightQuantizer._live, "is_calibrated", "recorded")
+
     def __init__(self, codes: Codes, channel_axes: int, channels: int, device: Device) -> None:
-        super().__init__(codes, channel_axes)
-        self.start = State(grid_rows(np.ones(channels), codes.middle, codes.qmin, codes.qmax))
+        super().__init__(codes, channel_axes, channels)
+        self.start = State(codes.with_scale(np.ones(channels), codes.middle).rows())
         self.shifts = _new_shifts(channels, device)
-        self.listening = self.is_calibrated = False
+        self.is_calibrated = False
+        self.recorded: list[Summaries] | None = None  # during `calibrate`: the weight, which may have been computed
 
-    @property
-    def quantizing(self) -> bool:
-        return bool(self.start.data[4, 0])
-
-    @quantizing.setter
+    @WeightQuantizer.quantizing.setter  # type: ignore[attr-defined]
     def quantizing(self, on: bool) -> None:
-        self.start.data[4] = on
+        self._enabled.assign(on)
+        GridRows(*self.start.data).enabled[:] = on
+        self.start.touch()
 
     def grids(self, weight: Tensor, bias: Tensor | None, input_grid: Tensor | None) -> tuple[Tensor, ...]:
         report(self, weight)
@@ -90,31 +97,39 @@ class LearnedWeightQuantizer(WeightQuantizer):
         )
         return grid, *bias_grid
 
-    def calibrating(self, on: bool) -> None:
-        self.listening = on
+    @property
+    def listening(self) -> bool:
+        return self.recorded == []  # every batch of a calibration sees the same weight
 
-    def update(self, *summaries: Array) -> None:
-        if summaries:
-            self.start.data[:2] = least_error_grid(summaries[0].reshape(self.start.shape[1], -1), self.codes)
-            self.shifts.assign(0)
-            self.listening, self.is_calibrated = False, True  # every batch of a calibration sees the same weight
+    def update(self, calls: Sequence[Summaries]) -> None:
+        if calls[0]:
+            self.recorded = [calls[0]]
+
+    def restart(self, weight: Array) -> None:
+        self._set_start(least_error_grid(weight.reshape(self.channels, -1), self.codes))
+        self.shifts.assign(0)
+        self.is_calibrated = True
+
+    def _set_start(self, qparams: QParams) -> None:
+        rows = GridRows(*self.start.data)
+        rows.scale[:], rows.zero_point[:] = qparams.scale, qparams.zero_point
 
     def _extra_state(self) -> dict[str, Array]:
-        return super()._extra_state() | {"start": self.start.data[:2], "calibrated": np.array(self.is_calibrated)}
+        rows = GridRows(*self.start.data)
+        own = {"start": np.stack([rows.scale, rows.zero_point]), "calibrated": np.array(self.is_calibrated)}
+        return super()._extra_state() | own
 
     def _load_extra_state(self, state: Mapping[str, Array]) -> None:
         super()._load_extra_state(state)
         self.is_calibrated = bool(state["calibrated"])
-        scale, zero_point = state["start"]
-        self.start.data[:2] = grid_rows(scale, zero_point, self.codes.qmin, self.codes.qmax)[:2]
+        self._set_start(self.codes.with_scale(*state["start"]))
 
 
-def least_error_grid(rows: Array, codes: Codes) -> Array:
-    """The scale and zero point of each row: the best of a sweep that shrinks its range."""
+def least_error_grid(rows: Array, codes: Codes) -> QParams:
+    """A grid for each row: the best of a sweep that shrinks its range."""
     if not np.isfinite(rows).all():
         raise MinqatError("A weight holds NaN or infinity, so it has no range.")
     low, high = rows.min(1), rows.max(1)
-    fits = [codes.fit(low * share, high * share) for share in np.geomspace(1, 0.1, 48)]
-    grids = np.array([grid_rows(*fit, codes.qmin, codes.qmax) for fit in fits])
+    grids = np.array([codes.fit(low * share, high * share).rows() for share in np.geomspace(1, 0.1, 48)])
     errors = [np.square(rows.T - fake_quant(rows.T, grid)[0]).sum(0) for grid in grids]
-    return grids[np.argmin(errors, 0), :2, np.arange(len(rows))].T
+    return QParams.from_rows(grids[np.argmin(errors, 0), :, np.arange(len(rows))].T)

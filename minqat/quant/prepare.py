@@ -1,4 +1,4 @@
-"""`prepare` a float model for quantization, `calibrate` it, and `compare` what training then gains."""
+"""`prepare`: a copy of a model whose graph has a fake quantizer wherever the integer model will round."""
 
 from __future__ import annotations
 
@@ -7,42 +7,113 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from minqat.core.errors import MinqatError, require_type, suggest
-from minqat.core.graph import Graph, capture
+from minqat.core.errors import MinqatError, as_array, require_type
+from minqat.core.graph import Graph, capture, replay_node
+from minqat.core.nesting import Nesting, flatten, nest
 from minqat.core.op import Array, Spec
-from minqat.core.tape import no_grad
-from minqat.core.tensor import Tensor, held_as
+from minqat.core.reports import Listener
+from minqat.core.rewrite import subgraph
+from minqat.core.storage import held_as
+from minqat.core.tape import no_grad, setting
+from minqat.core.tensor import State, Tensor
+from minqat.nn.dropout import with_new_mask
+from minqat.nn.members import joined
 from minqat.nn.module import Module
-from minqat.quant.fake_quantize import FakeQuantize, Quantizer
+from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.learned import LearnedFakeQuantize, LearnedWeightQuantizer
 from minqat.quant.passes.folding import fold_batch_norms
-from minqat.quant.passes.placement import Placement
-from minqat.quant.recipe import Recipe, matches
-from minqat.runtime.plan import Plan
+from minqat.quant.passes.placement import Kind, Placement
+from minqat.quant.recipe import Recipe
+from minqat.quant.weights import Quantizer
+from minqat.runtime.agreement import disagreement
+from minqat.runtime.guards import Guards
+from minqat.runtime.tracer import captured_again, guards_for
 
-Batch = Any  # an array or a tensor, or a tuple of them for a model with several inputs
+Batch: TypeAlias = Any  # an array or a tensor, or a tuple of them for a model with several inputs
+# Odd sizes for the batch axis of a graph, so that it is not mistaken for another axis or broadcast against one.
+_BATCH, _OTHER_BATCH = 101, 103
+
+
+def prepare(model: Module, example: Batch, recipe: Recipe | None = None) -> Prepared:
+    """A copy of `model` with a fake quantizer wherever the integer model will round.
+
+    `example` is one batch, of which only the shapes and dtypes matter. Batch norms are folded into their layers
+    with the running statistics that they have now, so train the float model first.
+    """
+    if isinstance(model, Prepared):
+        raise MinqatError("The model is already prepared. To change its recipe, prepare its .model again.")
+    require_type(model, Module, "The first argument of prepare(model, example, recipe) must be a Module")
+    require_type(recipe, Recipe | None, "The third argument of prepare(model, example, recipe) must be a Recipe")
+    if isinstance(example, Recipe):
+        raise MinqatError("An example batch comes before the recipe: prepare(model, example, recipe).")
+    arrays, nesting = flatten(_example_inputs(model, example))
+    specs = [Spec(array.shape, held_as(array, model.device)) for array in arrays]
+    return Prepared(model, specs, nesting, recipe or Recipe())
 
 
 class Prepared(Module):
-    """A copy of a model whose graph has fake quantizers in it. It trains like any module."""
+    """A copy of a model whose graph has fake quantizers in it. It trains like any module.
 
-    def __init__(self, model: Module, graph: Graph, quantizers: dict[str, Quantizer], recipe: Recipe) -> None:
-        self.model, self.quantizers, self.graph, self.recipe = model, quantizers, graph, recipe
+    It follows its `model`: after a weight or a layer is replaced there, calls, state and conversion all use the new
+    one. Quantizers keep their ranges, and any that are new need `calibrate`.
+    """
 
-    def _observed(self) -> list[FakeQuantize]:
+    _live = (*Module._live, "_kinds", "_graph", "_guards", "_watched", "quantizing", "observing")
+
+    def __init__(self, original: Module, specs: Sequence[Spec], input_nesting: Nesting, recipe: Recipe) -> None:
+        self.model, self.recipe = copy.deepcopy(original), recipe
+        self._specs, self.input_nesting = tuple(specs), input_nesting
+        self._quantizers: dict[str, Quantizer] = {}
+        self._recipe, self._kinds = recipe, dict[str, Kind]()
+        self._guards: Guards | None = None
+
+        graph = self._capture_float(self.model.train(), shared=original._tensors().values())
+        if name := disagreement(subgraph(graph), subgraph(self._capture(self.model.eval(), _BATCH))):
+            raise MinqatError(f"At {name}, the model's ops depend on train or eval mode, so no one graph describes it.")
+        self._place(graph).require_overrides_match()
+        self.to(self.model.device).train(original.training)
+        self._watch()
+
+    def forward(self, *inputs: Any) -> Any:
+        if self.quantizing and not self.is_calibrated:
+            raise MinqatError("The prepared model has no ranges yet. Call calibrate(model, batches) first.")
+        tensors = [self._as_tensor(x) for x in self.flat_inputs(inputs)]
+        for x in tensors:
+            require_type(x, Tensor, "An input must be a Tensor or a NumPy array")
+        require_like_example(self.graph, tensors)
+        graph = subgraph(self.graph, _must_report)
+        return graph.interpret(tensors, lambda node, arguments: replay_node(with_new_mask(node), arguments))
+
+    def flat_inputs(self, inputs: Sequence[Any]) -> list[Any]:
+        """Tuples, such as an LSTM's state, are taken apart where the example had them."""
+        flat: list[Any] = []
+        for x, nesting in itertools.zip_longest(inputs, (self.input_nesting or ())[: len(inputs)]):
+            flat += [x] if nesting is None else flatten(x)[0]
+        return flat
+
+    @property
+    def graph(self) -> Graph:
+        self._follow_model()
+        return self._graph
+
+    @property
+    def quantizers(self) -> dict[str, Quantizer]:
+        self._follow_model()
+        return self._quantizers
+
+    def observed(self) -> list[FakeQuantize]:
         return [q for q in self.quantizers.values() if isinstance(q, FakeQuantize) and q.observer]
 
-    def _calibrated(self) -> list[FakeQuantize | LearnedWeightQuantizer]:
-        """The quantizers whose grids `calibrate` sets."""
-        return [*self._observed(), *(q for q in self.quantizers.values() if isinstance(q, LearnedWeightQuantizer))]
+    def learned_weights(self) -> list[LearnedWeightQuantizer]:
+        return [q for q in self.quantizers.values() if isinstance(q, LearnedWeightQuantizer) and q.frozen is None]
 
     @property
     def is_calibrated(self) -> bool:
-        return all(quantizer.is_calibrated for quantizer in self._calibrated())
+        return all(q.is_calibrated for q in self.observed()) and all(q.is_calibrated for q in self.learned_weights())
 
     @property
     def quantizing(self) -> bool:
@@ -57,23 +128,80 @@ class Prepared(Module):
     @property
     def observing(self) -> bool:
         """Whether training moves any activation's grid. Setting it switches them all."""
-        return any(quantizer.observing for quantizer in self._observed())
+        return any(quantizer.observing for quantizer in self.observed())
 
     @observing.setter
     def observing(self, on: bool) -> None:
-        for quantizer in self._observed():
+        for quantizer in self.observed():
             quantizer.observing = on
 
-    def forward(self, *inputs: Tensor) -> Any:
-        if self.quantizing and not self.is_calibrated:
-            raise MinqatError("The prepared model has no ranges yet. Call calibrate(model, batches) first.")
-        for x in inputs:
-            require_type(x, Tensor, "An input must be a Tensor or a NumPy array")
-        require_like_example(self.graph, inputs)
-        # Learned grids listen only to `calibrate`, which captures a plan of its own. Others need not pay for them.
-        graph, learned = copy.copy(self.graph), LearnedFakeQuantize | LearnedWeightQuantizer
-        graph.reports = [r for r in graph.reports if not isinstance(r.listener, learned) or r.listener.listening]
-        return graph(*inputs)
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        quantizers = [(f"quantizers.{name}", quantizer) for name, quantizer in self.quantizers.items()]
+        others = [each for each in super()._members() if not each[0].startswith(("_quantizers.", "_watched."))]
+        return iter(others + quantizers)
+
+    # Making the graph, and making it again when the model has changed.
+
+    def _capture(self, model: Module, batch: int) -> Graph:
+        specs = [Spec((batch, *spec.shape[1:]), spec.dtype) for spec in self._specs]
+        try:
+            return capture(self._float_function(model), specs, model.device)
+        except MinqatError as error:
+            if f"({batch}," not in str(error):
+                raise
+            raise MinqatError(
+                f"{error} Here {batch} stands for the batch axis, which comes first in the example."
+            ) from None
+
+    def _float_function(self, model: Module) -> Callable[..., Any]:
+        nesting = self.input_nesting
+        return lambda *inputs: model(*nest(inputs, nesting))
+
+    def _capture_float(self, model: Module, shared: Iterable[Tensor] = ()) -> Graph:
+        graph = self._capture(model, _BATCH)
+        _require_own_weights(graph, model, shared)
+        graph = captured_again(self._float_function(model), graph, guards_for(model, graph))
+        if name := disagreement(subgraph(graph), subgraph(self._capture(model, _OTHER_BATCH))):
+            raise MinqatError(f"At {name}, the model's ops depend on the batch size, so no one graph describes it.")
+        return graph
+
+    def _place(self, graph: Graph) -> Placement:
+        wide = [joined(path, scope) for path, part in self.model.named_modules().items() for scope in part.wide_scopes]
+        earlier = {(name, self._kinds.get(name)): quantizer for name, quantizer in self._quantizers.items()}
+        placement = Placement(fold_batch_norms(graph), self._recipe, wide, earlier)
+        self._graph = capture(placement, [x.spec for x in graph.inputs], self.model.device)
+        self._quantizers, self._kinds = placement.quantizers, placement.kinds
+        return placement
+
+    def _watch(self) -> None:
+        constant_bytes = sum(leaf.spec.nbytes for leaf in self._graph.leaves() if isinstance(leaf, State))
+        self._watched = self.model, self._quantizers
+        self._guards = Guards(self._watched, constant_bytes)
+
+    def _follow_model(self) -> None:
+        if self._guards is None or (self._watched[0] is self.model and not self._guards.broken()):
+            return
+        before = set(map(id, self._quantizers.values()))
+        quantizing = any(quantizer.quantizing for quantizer in self._quantizers.values()) or not before
+        with setting(graph=None):  # this may be the first call of a capture
+            self._place(self._capture_float(self.model))
+            for quantizer in self._quantizers.values():
+                if id(quantizer) not in before:
+                    quantizer.to(self.model.device).train(self.training).quantizing = quantizing
+        self._watch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_model()
+        return vars(self) | {"_guards": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._watch()
+
+
+def _must_report(listener: Listener) -> bool:
+    """Learned grids listen only to `calibrate`, which captures a plan of its own. Others need not pay for them."""
+    return not isinstance(listener, LearnedFakeQuantize | LearnedWeightQuantizer) or listener.listening
 
 
 def require_like_example(graph: Graph, inputs: Sequence[Tensor | Array]) -> None:
@@ -83,158 +211,56 @@ def require_like_example(graph: Graph, inputs: Sequence[Tensor | Array]) -> None
             raise MinqatError(f"Input {index} must have shape ({wanted}), like the example, not {x.shape}.")
 
 
-def _arrays(batch: Batch) -> list[Array]:
-    return [np.asarray(part) for part in (batch if isinstance(batch, tuple | list) else [batch])]
+def as_inputs(batch: Batch) -> list[Any]:
+    return list(batch) if isinstance(batch, tuple | list) else [batch]
 
 
-def _example_arrays(model: Module, example: Batch) -> list[Array]:
-    if isinstance(example, Recipe):
-        raise MinqatError("An example batch comes before the recipe: prepare(model, example, recipe).")
-    arrays = _arrays(example)
-    if not all(array.ndim for array in arrays):
+def _example_inputs(model: Module, example: Batch) -> list[Any]:
+    """An array for each input, or a tuple of arrays for one such as an LSTM's (hidden, cell)."""
+    parts = as_inputs(example)
+    batches = {len(part) for part in parts if isinstance(part, np.ndarray | Tensor) and part.ndim}
+
+    def as_input(part: Any) -> Any:
+        items = flatten(part)[0]
+        # A list of rows is one array. These are several, because each has the batch axis of the other inputs.
+        if isinstance(part, tuple | list) and items and all(np.ndim(x) and len(x) in batches for x in items):
+            return nest(map(np.asarray, items), flatten(part)[1])
+        return as_array(part, "The example")
+
+    inputs = [as_input(part) for part in parts]
+    if not all(array.ndim for array in flatten(inputs)[0]):
         raise MinqatError("Every array of the example needs a batch axis.")
     try:
-        inspect.signature(model.forward).bind(*arrays)
+        inspect.signature(model.forward).bind(*inputs)
     except TypeError as error:
         raise MinqatError(
-            f"The example must be a NumPy array for each input of forward, and it has {len(arrays)}: {error}."
+            f"The example must be a NumPy array for each input of forward, and it has {len(inputs)}: {error}."
         ) from None
-    return arrays
+    return inputs
 
 
-def prepare(model: Module, example: Batch, recipe: Recipe | None = None) -> Prepared:
-    """A copy of `model` with a fake quantizer wherever the integer model will round.
-
-    `example` is one batch, of which only the shapes and dtypes matter. Batch norms are folded into their layers
-    with the running statistics that they have now, so train the float model first.
-    """
-    if isinstance(model, Prepared):
-        raise MinqatError("The model is already prepared. To change its recipe, prepare its .model again.")
-    require_type(model, Module, "The first argument of prepare(model, example, recipe) must be a Module")
-    require_type(recipe, Recipe | None, "The third argument of prepare(model, example, recipe) must be a Recipe")
-    recipe, training, model = recipe or Recipe(), model.training, copy.deepcopy(model)
-    arrays = _example_arrays(model, example)
-
-    def specs(batch: int) -> list[Spec]:
-        return [Spec((batch, *array.shape[1:]), held_as(array, model.device)) for array in arrays]
-
-    # Odd sizes, so that the batch axis is not mistaken for another or broadcast against one.
-    try:
-        graph = capture(model.train(), specs(101), model.device)
-    except MinqatError as error:
-        if "(101," not in str(error):
-            raise
-        raise MinqatError(f"{error} Here 101 stands for the batch axis, which comes first in the example.") from None
-    _require_same(graph, capture(model, specs(103), model.device), "the batch size")
-    _require_same(graph, capture(model.eval(), specs(101), model.device), "train or eval mode")
-
-    wide = [f"{path}.{scope}".lstrip(".") for path, part in model.named_modules().items() for scope in part.wide_scopes]
-    placement = Placement(fold_batch_norms(graph, model.device), recipe, wide)
-    prepared = Prepared(model, capture(placement, specs(101), model.device), placement.quantizers, recipe)
-    names = placement.names
-    for pattern in recipe.overrides:
-        if not any(matches(name, pattern) for name in names):
-            scopes = dict.fromkeys(name.rpartition(".")[0] or name for name in names)
-            raise MinqatError(f"The override for {pattern!r} matches nothing in the model. {suggest(pattern, scopes)}")
-    return prepared.to(model.device).train(training)
-
-
-def _require_same(graph: Graph, other: Graph, cause: str) -> None:
-    def outline(each: Graph) -> Iterator[tuple[Any, ...]]:
-        for node in each.needed():
-            constants = [t.numpy() for t in node.operands if t.data is not None and t.key not in shared]
-            yield node.name, node.attrs, [(constant.shape, constant.tobytes()) for constant in constants]
-
-    shared = set.intersection(*[{t.key for node in each.nodes for t in node.operands} for each in (graph, other)])
-    for ours, theirs in itertools.zip_longest(outline(graph), outline(other)):
-        if ours != theirs:
-            raise MinqatError(
-                f"At {(ours or theirs)[0]}, the model's ops depend on {cause}, so no one graph describes it."
-            )
+def _require_own_weights(graph: Graph, model: Module, shared: Iterable[Tensor]) -> None:
+    """A weight that is not the copy's own would not be trained or saved with it, and would change under it."""
+    own, originals = set(map(id, model._tensors().values())), set(map(id, shared))
+    for node in graph.needed():
+        for tensor in node.operands:
+            is_weight = (tensor.requires_grad and tensor.data is not None) or id(tensor) in originals
+            if is_weight and id(tensor) not in own:
+                raise MinqatError(
+                    f"{node.name} uses a weight that the model reaches from outside, as through a global, so a copy "
+                    "of the model would share it. Keep its layer in an attribute, and reach it through self."
+                )
 
 
 @contextmanager
 def evaluating(model: Module) -> Iterator[None]:
-    training = model.training
-    model.eval()
+    """Each module gets its own mode back, so a part that was kept in eval mode stays so."""
+    modes = [(module, module.training) for module in model.named_modules().values()]
     try:
+        model.eval()
         with no_grad():
             yield
     finally:
-        model.train(training)
-
-
-def calibrate(
-    model: Prepared,
-    batches: Iterable[Batch],
-    *,
-    threads: int | None = None,
-    max_memory: int | str | None = None,
-    mpi: bool = False,
-) -> None:
-    """Set every activation's range afresh from the first `recipe.calibration_batches` batches.
-
-    They run in float with dropout off, and count equally. Arrays past the model's inputs, such as labels, are
-    ignored. If a batch is refused, the model stays as it was. The options are those of `Plan`.
-    """
-    if not isinstance(model, Prepared):
-        raise MinqatError("Only a prepared model can be calibrated. Call prepare(model, example) first.")
-    batches = [batches] if hasattr(batches, "__array__") else batches
-    require_type(batches, Iterable, "calibrate takes a batch or a list of batches")
-    before, switches = model.state_dict(), [quantizer.quantizing for quantizer in model.quantizers.values()]
-    run, count = Plan(model, threads=threads, max_memory=max_memory, mpi=mpi), 0
-    try:
-        model.quantizing = False
-        for quantizer in model._calibrated():
-            quantizer.calibrating(True)
-        with evaluating(model):
-            for batch in itertools.islice(batches, model.recipe.calibration_batches):
-                run(*_arrays(batch)[: len(model.graph.inputs)])
-                count += 1
-        if not count:
-            raise MinqatError("There were no batches to calibrate on.")
-    except BaseException:
-        _end_calibration(model, switches)
-        model.load_state_dict(before)
-        raise
-    _end_calibration(model, switches)
-
-
-def _end_calibration(model: Prepared, switches: Sequence[bool]) -> None:
-    for quantizer in model._calibrated():
-        quantizer.calibrating(False)
-    for each, on in zip(model.quantizers.values(), switches):
-        each.quantizing = on
-
-
-class Comparison(NamedTuple):
-    """Errors, where lower is better."""
-
-    float_error: float
-    ptq_error: float
-    qat_error: float
-
-    @property
-    def gain(self) -> float:
-        """The share of PTQ's error that QAT removes: 1/3 for an error of 2 against 3."""
-        return error_reduction(self.ptq_error, self.qat_error)
-
-
-def error_reduction(before: float, after: float) -> float:
-    return 1 - after / before if before else -np.inf if after else 0.0
-
-
-def compare(model: Module, trained: Prepared, batches: Iterable[Batch], error: Callable[[Module], Any]) -> Comparison:
-    """Score the float `model`, a copy that is only calibrated on `batches` (PTQ), and `trained` (QAT).
-
-    `error(module)` runs in eval mode and returns a number.
-    """
-    require_type(trained, Prepared, "compare takes the float model and then the prepared one")
-    example = tuple(np.zeros((1, *x.shape[1:]), x.dtype) for x in trained.graph.inputs)
-    calibrated = prepare(model, example, trained.recipe)
-    calibrate(calibrated, batches)
-    errors = []
-    for module in (model, calibrated, trained):
-        with evaluating(module):
-            errors.append(float(error(module)))
-    return Comparison(*errors)
+        for module, training in modes:
+            module.training = training
+            module._set_switches()

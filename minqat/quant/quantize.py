@@ -8,16 +8,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minqat.core.device import CPU, NUMPY
-from minqat.core.errors import MinqatError
+from minqat.core.errors import MinqatError, as_array
 from minqat.core.op import Array, Spec
 from minqat.core.tape import context
 from minqat.core.tensor import Operand, State, Tensor, call
-from minqat.formats.format import Format, IntegerFormat, chosen_format, find_format, flaw, integer_format
-from minqat.formats.granularity import KERNEL_WORTH, Granularity
-from minqat.formats.qparams import axis_range, for_channels, grid_rows
+from minqat.formats.arrays import KERNEL_WORTH, flaw, real_array
+from minqat.formats.format import Format
+from minqat.formats.granularity import Granularity
+from minqat.formats.integers import IntegerFormat, integer_format
+from minqat.formats.names import chosen_format, find_format
+from minqat.formats.qparams import checked_parameters
 from minqat.formats.tensor import QuantizedTensor
 from minqat.nn.functional import concat
-from minqat.quant.observers import real_array
+from minqat.ops.grid import GridRows, axis_range
+from minqat.quant.fitting import encoded, fake_encoded
 
 
 def quantize(
@@ -49,8 +53,9 @@ def quantize(
             codec = integer_format(codec.bits, codec.grid.signed, symmetric=False)
     if scale is not None and not codec.has_scales:
         raise MinqatError(f"{codec.name} takes no scale. Integers and float8 do.")
-    granularity = codec.granularity(values.shape, axis, group_size)
-    return QuantizedTensor(codec, granularity, codec.encode(values, granularity, scale, zero_point))
+    if zero_point is None:
+        zero_point = codec.grid.middle if isinstance(codec, IntegerFormat) and codec.symmetric else 0
+    return encoded(values, codec, codec.granularity(values.shape, axis, group_size), scale, zero_point)
 
 
 class Verdict(NamedTuple):
@@ -83,7 +88,7 @@ def can_quantize(
 
 def _require_fit(values: Array, codec: Format, granularity: Granularity) -> None:
     if not codec.has_scales:  # with nothing to scale it down, a value can overflow
-        codec.encode(values, granularity, None, None)
+        codec.encode(values, granularity, None)
     elif reason := flaw(values):
         raise MinqatError(reason)
 
@@ -136,7 +141,9 @@ def fake_quantize(
     values = np.asarray(array, np.float64 if array.dtype == np.float64 else np.float32, order="C")
     device = CPU if values.dtype == np.float32 and values.size >= KERNEL_WORTH else NUMPY
     tensor = Tensor.wrap(values, Spec(values.shape, values.dtype), device)
-    result = fake_quantize(tensor, np.asarray(scale), np.asarray(zero_point), qmin, qmax, axis)
+    result = fake_quantize(
+        tensor, as_array(scale, "The scale"), as_array(zero_point, "The zero point"), qmin, qmax, axis
+    )
     return _cast(result.data, array.dtype)
 
 
@@ -149,17 +156,16 @@ def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
 def _fitted(x: Any, codec: Format, axis: int | None, group_size: int | None) -> Any:
     if not isinstance(x, Tensor):
         values = real_array(x)
-        granularity = codec.granularity(values.shape, axis, group_size)
-        stored = QuantizedTensor(codec, granularity, codec.encode(values, granularity, None, None))
+        stored = encoded(values, codec, codec.granularity(values.shape, axis, group_size))
         return _cast(stored.dequantize(), values.dtype)
     granularity = codec.granularity(x.shape, axis, group_size)
     if not x.size or context.graph is None:  # in a graph there are no values to check
         _require_fit(x.numpy() if x.size else np.empty(0), codec, granularity)
     if not granularity.axis:
-        return codec.fake(x, granularity.run, State(1))
+        return fake_encoded(x, codec, granularity.run, State(1))
     order = list(range(x.ndim))
     order[0], order[granularity.axis] = granularity.axis, 0
-    return codec.fake(x.transpose(*order), x.size // granularity.scales, State(1)).transpose(*order)
+    return fake_encoded(x.transpose(*order), codec, x.size // granularity.scales, State(1)).transpose(*order)
 
 
 def _grid_tensor(x: Tensor, scale: Operand, zero_point: Operand, qmin: int, qmax: int, axis: int | None) -> Tensor:
@@ -167,11 +173,14 @@ def _grid_tensor(x: Tensor, scale: Operand, zero_point: Operand, qmin: int, qmax
     live = [isinstance(value, Tensor) and value.dtype.kind == "f" for value in given]
     # In a graph a tensor has no values to check, so a valid one stands in for it.
     known = [
-        np.full(value.shape, valid) if is_live and context.graph else np.asarray(value)
+        np.full(value.shape, valid) if is_live and context.graph else as_array(value, "A parameter")
         for value, is_live, valid in zip(given, live, (1, qmin))
     ]
     dtype = x.dtype if x.dtype.kind == "f" else np.float32
-    rows = for_channels(grid_rows(known[0], known[1], qmin, qmax, dtype), x.shape, axis)
+    scales, zero_points = checked_parameters(known[0], known[1], qmin, qmax, dtype)
+    granularity = Granularity.checked(x.shape, axis, None)
+    granularity.require_scales(scales, zero_points)
+    rows = GridRows(np.broadcast_to(scales, granularity.scales), zero_points, qmin, qmax).stacked(dtype)
     if not any(live):
         return State(rows, dtype)
     parts = [

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from minqat.core.errors import MinqatError, suggest
-from minqat.formats.format import Format, IntegerFormat, chosen_format
-from minqat.formats.qparams import Codes
-from minqat.nn.layers import require_positive
+from minqat.core.errors import MinqatError, require_positive, suggest
+from minqat.formats.codes import Codes
+from minqat.formats.format import Format
+from minqat.formats.integers import IntegerFormat
+from minqat.formats.names import chosen_format
 from minqat.quant.fake_quantize import require_schedule
 from minqat.quant.observers import MSE, Entropy, MeanStd, MinMax, MovingAverage, Observer, Percentile
 

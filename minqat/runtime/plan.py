@@ -3,53 +3,66 @@
 from __future__ import annotations
 
 import logging
-import math
+import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from minqat.core.device import CPU, Device, backend
-from minqat.core.errors import MinqatError
-from minqat.core.graph import Graph, capture
+from minqat.core.errors import MinqatError, as_array
+from minqat.core.graph import Graph
+from minqat.core.nesting import nest
 from minqat.core.op import Array, Spec
-from minqat.core.tape import Node
-from minqat.core.tensor import held_as
-from minqat.runtime.batch_axis import mixing_node
-from minqat.runtime.memory import Split, parse_bytes, spelled
+from minqat.core.storage import held_as
+from minqat.runtime.interrupts import uninterrupted
+from minqat.runtime.memory import Split, parse_bytes
 from minqat.runtime.ranks import join
-from minqat.runtime.schedule import Layout, Schedule
+from minqat.runtime.schedule import Schedule
+from minqat.runtime.schedules import Schedules
+from minqat.runtime.splitting import Completion, Limits, Splitter
+from minqat.runtime.tracer import Tracer
 
-_KEPT_SCHEDULES = 8  # each holds an arena
-_WORK_PER_WEIGHT = 8  # each micro-batch reads all the weights, so its own tensors should be this many times theirs
+Specs: TypeAlias = tuple[Spec, ...]
 _RETRYING = "Out of memory on %s. The batch of %d now runs %d at a time (threads: %d). Only rounding changes."
+_RESTLESS = (
+    "%s changes at every call, so the function is captured again each time, which is slow. Keep a number that "
+    "changes in a Tensor and assign() to it, or pass it in as an input."
+)
+_RESTLESS_CALLS = 10
 
 log = logging.getLogger("minqat.memory")  # a logger of its own, because every rank speaks for itself
 
 
-def _as_batch(batch: Sequence[ArrayLike]) -> list[Array]:
-    arrays = [np.asarray(array) for array in batch]
-    if not arrays or not all(array.ndim and len(array) == len(arrays[0]) > 0 for array in arrays):
-        shapes = ", ".join(str(array.shape) for array in arrays)
-        raise MinqatError(f"Inputs must share a batch axis that is not empty, but their shapes are {shapes}.")
-    return arrays
+class _Route(NamedTuple):
+    """How one shape of batch is run."""
+
+    split: Split
+    shared: bool  # whether each rank runs a share of it, and not all of it
+    key: object  # of its schedule
 
 
 class Plan:
     """A function of a batch, replayed over equal micro-batches: NumPy in, NumPy out.
 
-    Every input and output has the batch on axis 0. `micro_batch` is an upper limit, and by default is
-    chosen to fit the cache; a function that mixes samples is not split.
+    Every input has the batch on axis 0, and the result is that of calling the function. `micro_batch` is an upper
+    limit, and by default is chosen to fit the cache; a function that mixes samples or uses the batch size runs whole.
     `threads` defaults to all cores. Calls from several threads take turns.
+
+    A change to what the function reads, such as a layer, a mode or a number in its closure, takes effect at the next
+    call. A function that does something else each time, as by drawing from NumPy's generators, is refused.
 
     Micro-batches are made smaller until the plan's memory is within `max_memory`, such as "2GB", and again if an
     allocation fails. With `mpi`, every rank is given the whole batch, runs its share, and returns that share's outputs.
     """
 
     split: Split | None = None  # that of the latest call
-    _returns_mean = False
+    _completion: Completion | None = None
+    _fixed = False  # see Tracer
 
     def __init__(
         self,
@@ -64,134 +77,173 @@ class Plan:
         for name, value in (("micro_batch", micro_batch), ("threads", threads)):
             if value is not None and value < 1:
                 raise MinqatError(f"{name} must be at least 1, not {value}.")
-        self._function, self._device, self._ranks = function, device, join(mpi)
-        self._micro_batch, self._threads = micro_batch, threads or self._ranks.threads()
-        self._max_memory = None if max_memory is None else parse_bytes(max_memory)
-        self._splits: dict[tuple[Spec, ...], Split] = {}
-        self._schedules: dict[tuple[Spec, ...], Schedule] = {}
-        self._lock = threading.Lock()
+        self._function, self._given_device, self._mpi = function, device, mpi
+        max_bytes = None if max_memory is None else parse_bytes(max_memory)
+        self._limits = Limits(micro_batch, threads or join(mpi).threads(), max_bytes)
+        self._start()
+
+    def _start(self) -> None:
+        self._lock, self._restless_calls = threading.RLock(), 0
+        _PLANS.add(self)
+        self.recapture()
 
     @property
     def device(self) -> Device:
         """The given device, or else that of the module being replayed."""
-        return Device.parse(self._device or getattr(self._function, "device", CPU))
+        return Device.parse(self._given_device or getattr(self._function, "device", CPU))
 
     def __call__(self, *batch: ArrayLike) -> Any:
         arrays = _as_batch(batch)
         with self._lock:
-            schedule, outputs = self._run([self._ranks.share(array) for array in arrays])
-            self._check(arrays, outputs)
-            schedule.deliver_reports()
-        return tuple(outputs) if schedule.graph.returns_tuple else outputs[0]
+            specs = self._refresh(arrays)
+            while True:
+                schedule = None
+                try:
+                    schedule = self._schedule(specs)
+                    return self._run(schedule, arrays, self._routes[specs].shared)
+                except MemoryError:
+                    if specs not in self._routes or (schedule is not None and self._routes[specs].shared):
+                        raise  # the other ranks may have had this one's share already
+                # A step that runs out of memory has changed nothing, so it can be tried again in smaller pieces.
+                schedule = None
+                self._make_smaller(specs)
 
     def nbytes(self, *batch: ArrayLike) -> int:
         """The working memory that a call on this batch would take. Nothing is allocated."""
-        specs = tuple(self._spec(self._ranks.share(array)) for array in _as_batch(batch))
-        return self._nbytes(specs, self._split_for(specs))
+        with self._lock:
+            specs = self._refresh(_as_batch(batch))
+            splitter = self._splitter(specs)
+            return splitter.nbytes(self._routes[specs].split)
 
     def release(self) -> None:
         """Give the memory back. The next call takes it again, with the same split."""
-        self._schedules.clear()
+        with self._lock:
+            self._schedules = Schedules(self._limits.max_memory)
+
+    def recapture(self) -> None:
+        """Capture the function again at the next call, after a change that the plan cannot see, such as to a file."""
+        with self._lock:
+            self._tracer = Tracer(self._function, self._fixed)
+            self._device: Device | None = None
+            self._routes: dict[Specs, _Route] = {}
+            self._latest: tuple[Specs, Graph] | None = None  # the function's graph on the last new shape, whole
+            self.release()
+
+    def _refresh(self, arrays: Sequence[Array]) -> Specs:
+        """Drop whatever a change has made stale, and return the batch's specs."""
+        if self._tracer.tensors_changed():
+            self.recapture()
+        changed = self._tracer.changed()
+        self._restless_calls = self._restless_calls + 1 if changed else 0
+        if self._restless_calls == _RESTLESS_CALLS:
+            logging.getLogger("minqat").warning(_RESTLESS, changed)
+        if changed:
+            # Until the new capture is known to agree, nothing of the old may be used: it might raise.
+            tracer, routes, schedules, latest, device = (
+                self._tracer,
+                self._routes,
+                self._schedules,
+                self._latest,
+                self._device,
+            )
+            self.recapture()
+            specs = self._specs(arrays)
+            if latest and latest[0] == specs and device == self._device and tracer.still_gives(latest[1]):
+                self._tracer, self._schedules, self._latest = tracer, schedules, latest
+                self._routes = {specs: routes[specs]}
+                schedules.keep_only(routes[specs].key)
+        return self._specs(arrays)
+
+    def _specs(self, arrays: Sequence[Array]) -> Specs:
+        self._device = self._device or self.device
+        return tuple(Spec(array.shape, self._dtype(array, self._device)) for array in arrays)
+
+    def _dtype(self, array: Array, device: Device) -> np.dtype[Any]:
+        return held_as(array, device)
+
+    def _splitter(self, specs: Specs) -> Splitter:
+        """Capture the function on this shape, and choose its route if it has none."""
+        assert self._device is not None
+        try:
+            splitter = Splitter(self._tracer, specs, self._device, join(self._mpi).size, self._completion)
+            if specs not in self._routes:
+                self._route(specs, splitter, splitter.choose(self._limits))
+        except BaseException:
+            if not self._routes:  # so that a function which was refused is checked again
+                self.recapture()
+            raise
+        self._latest = specs, splitter.whole
+        return splitter
+
+    def _route(self, specs: Specs, splitter: Splitter, split: Split) -> None:
+        # One schedule serves every batch that is made of the same micro-batches. A step's depends on their number.
+        count = splitter.batch // split.micro_batch
+        pieces = tuple(Spec((split.micro_batch, *spec.shape[1:]), spec.dtype) for spec in specs)
+        key = pieces, splitter.workers(split), splitter.ranks, count if self._completion else count > 1
+        self._routes[specs] = _Route(split, splitter.ranks > 1, key)
+
+    def _schedule(self, specs: Specs) -> Schedule:
+        schedule = self._schedules.get(self._routes[specs].key) if specs in self._routes else None
+        if schedule is None:
+            splitter = self._splitter(specs)
+            split, shared, key = self._routes[specs]
+            assert self._device is not None
+            schedule = self._schedules.get(key) or self._schedules.bind(
+                key, splitter.layout(split.micro_batch), backend(self._device), splitter.workers(split), join(shared)
+            )
+        self.split = self._routes[specs].split
+        return schedule
+
+    def _make_smaller(self, specs: Specs) -> None:
+        self.release()
+        splitter = self._splitter(specs)
+        self._route(specs, splitter, splitter.smaller(self._routes[specs].split, "which could not be allocated"))
+        log.warning(_RETRYING, self._device, splitter.batch, *self._routes[specs].split)
+
+    def _run(self, schedule: Schedule, arrays: Sequence[Array], shared: bool) -> Any:
+        ranks = join(self._mpi)
+        with uninterrupted() if schedule.has_effects else nullcontext():
+            outputs = schedule.run([ranks.share(array) for array in arrays] if shared else arrays)
+            self._check(arrays, outputs)
+            schedule.deliver_reports()
+        if ranks.size > 1 and not shared and not self._completion:
+            batch = arrays[0].shape[:1]
+            outputs = [np.array_split(y, ranks.size)[ranks.rank] if y.shape[:1] == batch else y for y in outputs]
+        return nest(outputs, schedule.graph.output_nesting)
 
     def _check(self, batch: Sequence[Array], outputs: Sequence[Array]) -> None:
         """A subclass may refuse a step here, before any observer has learned from it."""
 
-    def _run(self, arrays: Sequence[Array]) -> tuple[Schedule, list[Array]]:
-        """A step that runs out of memory has changed nothing, so it can be tried again in smaller pieces."""
-        specs = tuple(self._spec(array) for array in arrays)
-        if specs in self._schedules and self._schedules[specs].is_stale():  # perhaps on another device now
-            del self._schedules[specs], self._splits[specs]
-        while True:
-            self.split, schedule = self._split_for(specs), None
-            try:
-                schedule = self._schedule(specs, self.split)
-                return schedule, schedule.run(arrays)
-            except MemoryError:
-                if schedule is not None and self._ranks.size > 1:
-                    raise  # the other ranks may have had this one's share already
-            schedule = None
-            self.release()
-            self._splits[specs] = self._smaller(specs, self.split, "which could not be allocated")
-            log.warning(_RETRYING, self.device, len(arrays[0]) * self._ranks.size, *self._splits[specs])
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle has the function and the options, and plans afresh."""
+        planned = ("_lock", "_tracer", "_device", "_routes", "_latest", "_schedules")
+        return {name: value for name, value in vars(self).items() if name not in planned}
 
-    def _schedule(self, specs: tuple[Spec, ...], split: Split) -> Schedule:
-        schedule = self._schedules.pop(specs, None)
-        if schedule is None:
-            if self._max_memory is not None:
-                self.release()  # the limit is for all shapes together
-            count = specs[0].shape[0] // split.micro_batch
-            graph = self._capture(specs, count)
-            schedule = Schedule(graph, backend(self.device), count, min(split.threads, count), self._ranks)
-        self._schedules[specs] = schedule
-        if len(self._schedules) > _KEPT_SCHEDULES:
-            del self._schedules[next(iter(self._schedules))]
-        return schedule
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
 
-    def _split_for(self, specs: tuple[Spec, ...]) -> Split:
-        """At first the fastest one, or else the largest within `max_memory`."""
-        if specs in self._splits:
-            return self._splits[specs]
-        threads = self._threads if backend(self.device).threaded else 1
-        if self._ranks.size > 1 and (mixer := self._mixer(specs)):
-            raise MinqatError(f"{mixer.name} mixes samples, so the batch cannot be shared among ranks.")
-        split = Split(self._choose_micro_batch(specs, threads), threads)
-        while self._max_memory is not None and self._nbytes(specs, split) > self._max_memory:
-            split = self._smaller(specs, split, f"but max_memory is {spelled(self._max_memory)}")
-        return self._splits.setdefault(specs, split)
 
-    def _smaller(self, specs: Sequence[Spec], split: Split, obstacle: str) -> Split:
-        smaller = split.smaller(specs[0].shape[0])
-        mixer = smaller and self._mixer(specs)
-        if smaller is None or mixer is not None:
-            what = f"{mixer.name} mixes samples, and the whole batch" if mixer else "One sample at a time"
-            needed = spelled(self._nbytes(specs, split))
-            raise MinqatError(
-                f"{what} needs {needed} on {self.device}, {obstacle}. Allow more, or use a smaller model."
-            )
-        return smaller
+def _as_batch(batch: Sequence[ArrayLike]) -> list[Array]:
+    arrays = [as_array(array, f"Input {index}") for index, array in enumerate(batch)]
+    if not arrays or not all(array.ndim and len(array) == len(arrays[0]) > 0 for array in arrays):
+        shapes = ", ".join(str(array.shape) for array in arrays)
+        hint = " Give each array of a tuple as an input of its own." * any(isinstance(each, tuple) for each in batch)
+        raise MinqatError(f"Inputs must share a batch axis that is not empty, but their shapes are {shapes}.{hint}")
+    return arrays
 
-    def _mixer(self, specs: Sequence[Spec]) -> Node | None:
-        whole = [Spec((spec.shape[0] * self._ranks.size, *spec.shape[1:]), spec.dtype) for spec in specs]
-        return mixing_node(capture(self._function, whole, self.device), self._returns_mean)
 
-    def _nbytes(self, specs: Sequence[Spec], split: Split) -> int:
-        count = specs[0].shape[0] // split.micro_batch
-        layout = Layout(self._capture(specs, count), count * self._ranks.size > 1, backend(self.device).smallest_reused)
-        return layout.nbytes(min(split.threads, count))
+_PLANS: weakref.WeakSet[Plan] = weakref.WeakSet()
 
-    def _spec(self, array: Array) -> Spec:
-        return Spec(array.shape, held_as(array, self.device))
 
-    def _capture(self, specs: Sequence[Spec], count: int) -> Graph:
-        """The graph of one of this rank's `count` micro-batches."""
-        pieces = [Spec((spec.shape[0] // count, *spec.shape[1:]), spec.dtype) for spec in specs]
-        return capture(lambda *inputs: self._trace(inputs, count * self._ranks.size), pieces, self.device)
+def _after_fork() -> None:
+    """The child has no other thread, so a lock that one held would never be released."""
+    for plan in _PLANS:
+        if plan._lock.acquire(blocking=False):
+            plan._lock.release()
+        else:
+            plan._start()
 
-    def _trace(self, inputs: Sequence[Any], count: int) -> Any:
-        return self._function(*inputs)
 
-    def _choose_micro_batch(self, specs: Sequence[Spec], threads: int) -> int:
-        batch, cache_bytes = specs[0].shape[0], backend(self.device).cache_bytes
-        divisors = [size for size in range(1, batch + 1) if batch % size == 0]
-        if batch == 1 or (self._micro_batch is None and cache_bytes is None):
-            return batch
-        mixer = self._mixer(specs)
-        if self._micro_batch is not None:
-            if mixer is not None and self._micro_batch < batch:
-                raise MinqatError(f"{mixer.name} mixes samples, so the batch cannot be split into micro-batches.")
-            return max(size for size in divisors if size <= self._micro_batch)
-        assert cache_bytes is not None
-        graph = self._capture(specs, 1)
-        whole = Layout(graph, split=False).private.nbytes
-        if mixer is not None or whole <= cache_bytes // 8:  # the latter is too little work to wake a thread for
-            return batch
-        weights = sum(
-            {
-                t.key: t.spec.nbytes
-                for node in graph.nodes
-                for t in node.operands
-                if t.requires_grad and t.node is None
-            }.values()
-        )
-        ideal = min(batch * max(cache_bytes, _WORK_PER_WEIGHT * weights) / whole, batch / threads)
-        return min(divisors, key=lambda size: abs(math.log(size / ideal)))
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -6,8 +6,9 @@ same grids, and no observer sees a batch twice.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from minqat.core.graph import replay_node
@@ -20,17 +21,37 @@ Result = TypeVar("Result")
 class Segment:
     """Marks the nodes of one `checkpoint` call."""
 
-    def recompute(self, nodes: Sequence[Node]) -> dict[Node, Node]:
-        """For each of this segment's nodes, given latest first, a twin that has the forgotten values."""
-        values: dict[object, Tensor] = {}
-        twins = {}
-        for node in reversed(nodes):
-            inputs = tuple(None if tensor is None else values.get(tensor.key, tensor) for tensor in node.inputs)
-            outputs = replay_node(node, inputs)
-            for forgotten, output in zip(node.outputs[: node.op.results], outputs):
-                values[forgotten.key], output.requires_grad = output, True
-            twins[node] = dataclasses.replace(node, inputs=inputs, outputs=outputs)
-        return twins
+    def _made(self, tensor: Tensor | None) -> Node | None:
+        """The node of this segment that made a tensor, if one did."""
+        node = None if tensor is None else tensor.node
+        return node if node is not None and node.segment is self else None
+
+    def forget(self, node: Node) -> None:
+        """Let go of the values that the node holds and that can be computed again."""
+        node.inputs = tuple(copy.copy(tensor) if self._made(tensor) else tensor for tensor in node.inputs)
+        for tensor in (*node.outputs, *filter(self._made, node.operands)):
+            tensor.data = None
+
+    def recompute(self, node: Node, twins: dict[Node, Node], stop_at: Callable[[Tensor], bool]) -> Node:
+        """A twin of the node that has the forgotten values. Twins of the nodes before it wait in `twins`."""
+        missing, pending = set(), [node]
+        while pending:
+            if (each := pending.pop()) not in twins and each not in missing:
+                missing.add(each)
+                pending += [maker for t in each.operands if (maker := self._made(t)) and not stop_at(t)]
+        for each in sorted(missing, key=lambda each: each.clock):
+            inputs = tuple(None if tensor is None else _with_values(tensor, twins) for tensor in each.inputs)
+            outputs = replay_node(each, inputs)
+            for result in outputs[: each.op.results]:
+                result.requires_grad = True
+            twins[each] = dataclasses.replace(each, inputs=inputs, outputs=outputs)
+        return twins.pop(node)
+
+
+def _with_values(tensor: Tensor, twins: dict[Node, Node]) -> Tensor:
+    if tensor.node not in twins:
+        return tensor
+    return twins[tensor.node].outputs[[output.key for output in tensor.node.outputs].index(tensor.key)]
 
 
 def checkpoint(function: Callable[..., Result], *inputs: Any, **options: Any) -> Result:

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import minqat as mq
-from minqat.formats.format import FORMATS
-from minqat.formats.granularity import KERNEL_WORTH, PIECE
+from minqat.formats.arrays import KERNEL_WORTH, PIECE
+from minqat.formats.names import FORMATS
 from minqat.ops.blocks import BLOCK_FORMATS
 from tests.support.arrays import arrays, quick, recorded, same_bits
 

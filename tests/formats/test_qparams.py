@@ -1,13 +1,17 @@
 """Grids, and the packing of their codes."""
 
+import copy
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import minqat as mq
 from minqat import MinqatError
+from minqat.formats.codes import Codes
 from minqat.formats.packing import pack, packed_size, unpack
-from minqat.formats.qparams import Codes, for_channels, grid_rows
+from minqat.formats.qparams import QParams
 from tests.support.arrays import all_codes, finite, quick, recorded
 
 
@@ -45,14 +49,15 @@ def test_other_widths_are_refused(bits):
     ],
 )
 def test_fitted_parameters(codes, low, high, scale, zero_point):
-    assert codes.fit(low, high) == (np.float32(scale), zero_point)
+    assert codes.fit(low, high) == QParams(scale, zero_point, codes.qmin, codes.qmax)
 
 
 @quick
 @given(all_codes, finite, finite)
 def test_a_fitted_grid_holds_its_range_and_zero_and_no_more(codes, a, b):
-    scale, zero_point = codes.fit(min(a, b), max(a, b))
-    assert scale.dtype == np.float32 and np.finfo(np.float32).tiny <= scale < np.inf
+    grid = codes.fit(min(a, b), max(a, b))
+    (scale,), (zero_point,) = grid.scale, grid.zero_point
+    assert scale == np.float32(scale) and np.finfo(np.float32).tiny <= scale < np.inf
     assert codes.qmin <= zero_point <= codes.qmax and (zero_point == codes.middle or not codes.symmetric)
     low, high = min(a, b, 0) / float(scale), max(a, b, 0) / float(scale)  # in steps
     assert codes.qmin - zero_point - 0.51 <= low and high <= codes.qmax - zero_point + 0.51
@@ -64,9 +69,9 @@ def test_a_fitted_grid_holds_its_range_and_zero_and_no_more(codes, a, b):
 def test_fitted_parameters_are_onnx_runtimes():
     rows = recorded("qparams.onnx")
     rows = {name: column[rows["symmetric"] == 0] for name, column in rows.items()}
-    scale, zero_point = Codes(8, signed=False).fit(rows["min"], rows["max"])
-    np.testing.assert_array_equal(scale, rows["out_scale"])
-    np.testing.assert_array_equal(zero_point, rows["out_zero_point"])
+    grid = Codes(8, signed=False).fit(rows["min"], rows["max"])
+    np.testing.assert_array_equal(grid.scale, rows["out_scale"])
+    np.testing.assert_array_equal(grid.zero_point, rows["out_zero_point"])
 
 
 @pytest.mark.parametrize("high", [1e39, np.inf, np.nan])
@@ -86,15 +91,37 @@ def test_a_range_beyond_float32_is_refused(high):
 )
 def test_bad_parameters_are_named(arguments, message):
     with pytest.raises(MinqatError, match=message):
-        grid_rows(*arguments)
+        QParams.checked(*arguments)
 
 
 def test_scales_must_match_their_axis():
-    rows = grid_rows([1, 2, 3], 0, -8, 7)
-    assert for_channels(rows, (2, 3), -1)[0].tolist() == [1, 2, 3]
+    assert mq.quantize(np.ones((2, 3)), axis=-1, scale=[1, 2, 3]).qparams.scale.tolist() == [[1, 2, 3]]
     for axis, message in ((0, "needs 2 scales, not 3"), (None, "one scale, not 3"), (2, "no axis 2")):
         with pytest.raises(MinqatError, match=message):
-            for_channels(rows, (2, 3), axis)
+            mq.quantize(np.ones((2, 3)), axis=axis, scale=[1, 2, 3])
+
+
+def test_qparams_never_change_and_compare_by_value():
+    scale = np.array([0.5, 0.25])
+    grid = QParams(scale, 3, -8, 7)
+    scale[0] = 9
+    with pytest.raises(ValueError, match="read-only"):
+        grid.scale[0] = 1
+    with pytest.raises(AttributeError):
+        grid.qmax = 8
+    assert grid.rows().tolist() == [[0.5, 0.25], [3, 3], [-8, -8], [7, 7], [1, 1]]
+    assert len({grid, QParams.from_rows(grid.rows()), copy.deepcopy(grid)}) == 1
+    assert len({grid, grid.rectify(), QParams([0.5, 0.25], 2, -8, 7), QParams([0.5, 0.25], 3, -7, 7)}) == 4
+
+
+@pytest.mark.parametrize("options", [{}, {"axis": 0}, {"axis": 1}, {"group_size": 2}])
+def test_a_quantized_tensor_and_ranges_convert_to_qparams(options):
+    values = np.random.default_rng(0).normal(1, 1, (3, 4))
+    stored = mq.quantize(values, format="uint4", **options)
+    grid = stored.qparams
+    np.testing.assert_array_equal(np.float32(grid.scale * (stored.codes - grid.zero_point)), stored.dequantize())
+    ranges = mq.observers.MinMax().calibrate(np.float32(values)).ranges(4, signed=False)
+    assert ranges.qparams(Codes(4, signed=False)) == mq.quantize(values, format="uint4").qparams
 
 
 @pytest.mark.parametrize("signed", [True, False])

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 import minqat as mq
 from minqat import nn
 from minqat.core.op import OPS
+from minqat.formats.qparams import QParams
 from minqat.integer.audit import audit
-from minqat.integer.fixed_point import Q12, Q15, Grid, build_table, integer_root, round_shift
+from minqat.integer.fixed_point import Q12, Q15, build_table, integer_root, round_shift
 from minqat.integer.network import MOVES
 from minqat.integer.ops.elementwise import look_up
 from minqat.integer.rules import RULES
@@ -33,7 +34,7 @@ def q15_budgets(network):
             budgets[layer.name] = 1
         elif layer.name.endswith("glu"):
             value = grids[layer.inputs[0]]
-            budgets[layer.name] = value.reach * np.max(value.scales / layer.grids[0].scales) / 2**15
+            budgets[layer.name] = value.reach * np.max(value.scale / layer.grids[0].scale) / 2**15
     return budgets
 
 
@@ -161,7 +162,10 @@ def test_integer_root_is_exact_around_squares():
 @pytest.mark.parametrize("bits", [2, 8, 11, 16])
 def test_tables_at_every_code(name, bits):
     half = 2 ** (bits - 1)
-    grids = Grid((7.3 / half,), (-half // 3,), -half, half - 1), Grid((3.1 / half,), (half // 4,), -half, half - 1)
+    grids = (
+        QParams((7.3 / half,), (-half // 3,), -half, half - 1),
+        QParams((3.1 / half,), (half // 4,), -half, half - 1),
+    )
     for source, out in (grids, (Q12, Q15)):
         codes, function = np.arange(source.qmin, source.qmax + 1), UNARY[name][0]
         with np.errstate(all="ignore"):

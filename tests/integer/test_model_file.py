@@ -18,9 +18,9 @@ import safetensors.numpy
 import minqat as mq
 from minqat.core.op import OPS
 from minqat.forecast.settings import Settings
+from minqat.formats.qparams import QParams
 from minqat.integer import file
 from minqat.integer.encoding import Encoding, Variable
-from minqat.integer.fixed_point import Grid
 from minqat.integer.network import MOVES, Input, Layer, Network
 from minqat.io.safetensors import load_tensors, save_tensors
 from tests.support.model_files import (
@@ -75,7 +75,7 @@ def test_saving_again_gives_the_same_content(model, tmp_path):
 def test_a_scale_that_its_shortest_digits_would_change(tmp_path):
     scale = float(np.uint32(0x15AE43FD).view(np.float32))
     assert np.float32(float(str(np.float32(scale)))) != scale
-    grid = Grid((scale,), (0,), -9, 9)
+    grid = QParams((scale,), (0,), -9, 9)
     mq.IntegerModel(Network((Input("x", (), grid),), (), (0,)), {}).save(tmp_path / "model")
     assert mq.load(tmp_path / "model").inputs[0].grid == grid
 
@@ -254,9 +254,9 @@ def test_columns_that_disagree_with_the_scaling_are_named(tmp_path):
 
 
 def test_a_sum_across_samples_is_refused():
-    grid, one = Grid((1.0,), (0,), -9, 9), {"multiplier": np.ones((2, 1), int), "shift": np.zeros(1, int)}
+    grid, one = QParams((1.0,), (0,), -9, 9), {"multiplier": np.ones((2, 1), int), "shift": np.zeros(1, int)}
     inputs = Input("a", (), grid), Input("b", (1,), grid)
-    with pytest.raises(mq.MinqatError, match="outer mixes samples"):
+    with pytest.raises(mq.MinqatError, match=r"outer\.int_add mixes samples"):
         Network(inputs, (Layer("add", "outer", (0, 1), (grid,), one),), (2,)).check()
 
 

@@ -51,8 +51,7 @@ def test_batch_norm_learns_running_statistics_in_training_only_and_alike_in_a_pl
     np.testing.assert_allclose(state["running_mean"], images.mean((0, 2, 3)), 1e-5)
     np.testing.assert_allclose(state["running_var"], images.var((0, 2, 3), ddof=1), 1e-5)
     assert_same_state(planned.state_dict(), state)
-    with pytest.raises(mq.MinqatError, match="mixes samples"):
-        mq.Plan(planned, micro_batch=2)(images)
+    np.testing.assert_allclose(mq.Plan(planned, micro_batch=2)(images), normalised, 0, 1e-5)
 
 
 @pytest.mark.parametrize("name", MODELS)

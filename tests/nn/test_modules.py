@@ -1,11 +1,14 @@
 """Modules, losses and optimizers."""
 
+import random
+
 import numpy as np
 import pytest
 
 import minqat as mq
 from minqat import nn
 from tests.support.models import random_inputs, small_tft
+from tests.support.runs import TINY
 
 
 def test_state_survives_a_file(tmp_path):
@@ -99,3 +102,36 @@ def test_cosine_schedule():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(mq.MinqatError, match=message):
         mistake()
+
+
+def test_pytorchs_count_of_batches_is_accepted_where_it_belongs():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm(2))
+    state = model.state_dict() | {"1.running_mean": np.float32([3, 4])}
+    model.load_state_dict(state | {"1.num_batches_tracked": np.array(7)})
+    np.testing.assert_equal(model.state_dict(), state)
+    with pytest.raises(mq.MinqatError, match=r"unknown entries: 0\.num_batches_tracked"):
+        model.load_state_dict(state | {"0.num_batches_tracked": np.array(7)})
+
+
+@pytest.mark.parametrize("device", ["numpy", "cpu"])
+def test_a_loss_on_an_lstms_cell_alone_has_its_gradient(device):
+    lstm, gradients = nn.LSTM(2, 3).to(device), []
+    for also_hidden in (False, True):
+        lstm.weight.grad, (hiddens, (_, cell)) = None, lstm(np.ones((2, 4, 2), np.float32))
+        (cell.sum() + 0 * hiddens.sum() if also_hidden else cell.sum()).backward()
+        gradients.append(lstm.weight.grad.numpy())
+    assert gradients[0].any() and np.array_equal(*gradients)
+
+
+def test_training_a_forecaster_leaves_the_callers_generators_alone():
+    def draws():
+        return nn.Linear(2, 2).weight.numpy().tolist(), np.random.random(), random.random()
+
+    def seed():
+        mq.manual_seed(5), np.random.seed(5), random.seed(5)
+
+    seed()
+    expected = draws()
+    seed()
+    mq.forecast.train({"load": np.sin(np.arange(120))}, **TINY)
+    assert draws() == expected

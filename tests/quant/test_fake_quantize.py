@@ -5,11 +5,12 @@ import pytest
 
 import minqat as mq
 from minqat.core.tensor import State
-from minqat.formats.qparams import Codes, grid_rows
-from minqat.ops.rounding import BIAS_LIMIT
-from minqat.quant.fake_quantize import WeightQuantizer
+from minqat.formats.codes import Codes
+from minqat.formats.qparams import QParams
+from minqat.ops.weight_grids import BIAS_LIMIT
 from minqat.quant.learned import PACE, least_error_grid
 from minqat.quant.observers import MinMax, MovingAverage
+from minqat.quant.weights import WeightQuantizer
 from tests.support.observing import KINDS, assert_same_state
 
 UNIT = np.linspace(0, 1, 11, dtype=np.float32)
@@ -111,12 +112,12 @@ def test_bad_input_is_named(message, mistake):
 
 def test_the_scales_of_a_square_weight_follow_its_outputs():
     weight = np.float32([[1, -0.4], [-100, 30]])
-    rounded, _ = WeightQuantizer(Codes(4, symmetric=True), 1)(weight)
+    rounded, _ = WeightQuantizer(Codes(4, symmetric=True), 1, 2)(weight)
     np.testing.assert_allclose(rounded.numpy(), [[1, -3 / 7], [-100, 200 / 7]], 1e-6)
 
 
 def test_a_weight_scale_is_raised_until_the_bias_fits():
-    quantizer, input_grid = WeightQuantizer(Codes(symmetric=True), 1), State(grid_rows(0.02, 0, -128, 127))
+    quantizer, input_grid = WeightQuantizer(Codes(symmetric=True), 1, 2), State(QParams(0.02, 0, -128, 127).rows())
     weight, bias = mq.Tensor([[1e-7], [1.0]]), mq.Tensor([1.0, 1.0])
     scales = quantizer.grids(weight, bias, input_grid)[0].numpy()[0]
     np.testing.assert_allclose(scales, [1 / 0.02 / BIAS_LIMIT, 1 / 127], 1e-6)
@@ -155,9 +156,9 @@ def test_a_learned_grid_finds_the_scale_and_offset_of_least_error():
 
 def test_a_learned_weight_grid_starts_by_clipping_an_outlier_only_where_that_pays():
     rows = np.float32([[0.3, -0.3] * 20 + [1], [1, -1] * 20 + [0]])
-    scales, zero_points = least_error_grid(rows, Codes(2, symmetric=True))
-    np.testing.assert_allclose(scales, [13 / 41, 1], 0.03)
-    assert not zero_points.any()
+    grid = least_error_grid(rows, Codes(2, symmetric=True))
+    np.testing.assert_allclose(grid.scale, [13 / 41, 1], 0.03)
+    assert not grid.zero_point.any()
 
 
 def test_distillation_is_the_softened_divergence_and_leaves_the_teacher_alone():

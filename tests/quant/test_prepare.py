@@ -7,6 +7,7 @@ import pytest
 
 import minqat as mq
 from minqat import nn
+from minqat.core.rewrite import subgraph
 from minqat.quant.recipe import OBSERVERS
 from tests.support.models import TFT_INPUTS, calibrated, quantile_loss, random_batch, random_inputs, small_tft
 from tests.support.observing import assert_same_state
@@ -138,7 +139,7 @@ def test_every_operand_of_the_tft_lies_on_a_grid(inputs, settings):
     model = small_tft(inputs)
     graph = mq.prepare(model, model.example(), mq.Recipe(**settings)).graph
     on_grid, checked = set(), set()
-    for node in graph.needed(graph.outputs):
+    for node in subgraph(graph).nodes:
         role, reals = node.op.role, [t for t in node.operands if t.dtype.kind == "f"]
         if role and role.kind == "rounds" and graph.is_batched(node.outputs[0]):
             grids = node.inputs[len(node.inputs) - len(role.sites) :]

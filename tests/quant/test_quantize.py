@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import minqat as mq
-from minqat.formats.granularity import PIECE
+from minqat.formats.arrays import PIECE
 from tests.support.arrays import all_codes, arrays, finite, options, quick, recorded, same_bits
 
 scales = st.floats(2.0**-20, 2.0**20, width=32)

@@ -15,7 +15,7 @@ import pytest
 import minqat as mq
 from minqat import nn
 from minqat.core.op import OPS
-from minqat.runtime import schedule
+from minqat.runtime import schedules, threads
 from minqat.runtime.memory import parse_bytes, spelled
 from tests.runtime.test_plan import assert_same_state
 from tests.support.models import calibrated, quantile_loss, random_batch, small_tft
@@ -69,14 +69,15 @@ def test_a_batch_that_cannot_be_split_says_why():
 
 @pytest.mark.slow
 def test_what_a_run_says_it_needs_is_enough_for_all_its_plans_together(tmp_path, monkeypatch):
-    def counted(self, *arguments):
-        bind(self, *arguments)
-        if self.graph.inputs[0].dtype == np.float32:  # not an integer model's
-            alive.add(self)
-            totals.append(sum(each.nbytes for each in alive))
+    def counted(self, key, layout, *arguments):
+        schedule = bind(self, key, layout, *arguments)
+        if layout.graph.inputs[0].dtype == np.float32:  # not an integer model's
+            alive[schedule] = self._block
+            totals.append(sum({id(block): block.nbytes for block in alive.values()}.values()))
+        return schedule
 
-    bind, alive, totals = schedule.Schedule.__init__, weakref.WeakSet(), []
-    monkeypatch.setattr(schedule.Schedule, "__init__", counted)
+    bind, alive, totals = schedules.Schedules.bind, weakref.WeakKeyDictionary(), []
+    monkeypatch.setattr(schedules.Schedules, "bind", counted)
     table, options = write_table(tmp_path / "load.csv", 200), TINY | {"lookback": 60, "steps": 1, "qat_steps": 1}
     with pytest.raises(mq.MinqatError, match="One sample at a time needs") as refusal:
         mq.forecast.train(table, max_memory="1kB", **options)
@@ -114,7 +115,7 @@ def test_threads_that_cannot_start_are_done_without(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     expected = small_step("cpu", micro_batch=1, threads=1)[1](X)
-    monkeypatch.setattr(schedule, "_threads", schedule._threads.__wrapped__)
+    monkeypatch.setattr(threads, "_threads", threads._threads.__wrapped__)
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert small_step("cpu", micro_batch=2, threads=2)[1](X) == expected
 

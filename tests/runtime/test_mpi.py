@@ -14,7 +14,7 @@ import minqat as mq
 from minqat.forecast.saved import CHECKPOINT_FILE, Checkpoint
 from minqat.io.safetensors import load_tensors
 from minqat.runtime.ranks import _MpiRanks
-from tests.support.ranks import first_steps
+from tests.support.ranks import first_steps, unsplittable
 from tests.support.runs import TINY, command, finish, launch, outcome, write_table
 
 
@@ -66,11 +66,14 @@ def test_processes_that_would_each_train_alone_are_told(mpiexec, table, tmp_path
 
 
 @pytest.mark.slow
-def test_a_batch_that_cannot_be_shared_is_refused(mpiexec, tmp_path):
-    finish(launch([mpiexec, "-n", "2", *program("refusals", tmp_path)]))
-    for rank in range(2):
-        uneven, mixed = (tmp_path / f"{rank}.txt").read_text().splitlines()
-        assert "batch of 5 cannot be shared equally among 2 ranks" in uneven and "batch_norm mixes samples" in mixed
+def test_a_batch_that_cannot_be_shared_runs_whole_on_every_rank(mpiexec, tmp_path):
+    errors = finish(launch([mpiexec, "-n", "2", *program("whole_batches", tmp_path)]))[1]
+    assert "5 samples cannot be shared equally among 2 ranks" in errors and "batch_norm mixes samples" in errors
+    ranks = [load_tensors(tmp_path / f"{rank}.safetensors")[0] for rank in range(2)]
+    for name, alone in unsplittable(mpi=False).items():
+        joined = [np.concatenate([each[name] for each in ranks])] if "outputs" in name else [r[name] for r in ranks]
+        for found in joined:
+            np.testing.assert_array_equal(found, alone, name)
 
 
 @pytest.mark.slow

@@ -164,14 +164,6 @@ def test_a_tensor_that_escapes_its_capture_has_no_values():
         escaped[0] + 1
 
 
-@pytest.mark.parametrize("mix", [lambda x: x - x.mean(0), lambda x: x[1:], lambda x: x.transpose() @ x])
-def test_a_function_that_mixes_samples_is_never_split_silently(mix):
-    x = np.random.default_rng(0).standard_normal((8, 4), np.float32)
-    np.testing.assert_allclose(mq.Plan(mix, micro_batch=8)(x), mix(mq.Tensor(x)).numpy())
-    with pytest.raises(mq.MinqatError, match="mixes samples"):
-        mq.Plan(mix, micro_batch=4)(x)
-
-
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("position", [0, -1])
 def test_a_loss_that_is_not_finite_changes_nothing(bad, position):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from safetensors.numpy import load_file
 
-from minqat.formats.qparams import Codes
+from minqat.formats.codes import Codes
 from tests.support.paths import RECORDINGS
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import minqat as mq
-from minqat.formats.qparams import Codes
+from minqat.formats.codes import Codes
 from minqat.quant.observers import MSE, Entropy, MeanStd, MinMax, MovingAverage, Percentile
 
 KINDS = (MinMax, MovingAverage, Percentile, MeanStd, Entropy, MSE)
@@ -18,7 +18,8 @@ HEAVY_TAILED = {
 
 def squared_error(values, ends, bits, symmetric=False):
     codes = Codes(bits, symmetric=symmetric)
-    rounded = mq.fake_quantize(values, *codes.fit(*ends), codes.qmin, codes.qmax)
+    grid = codes.fit(*ends)
+    rounded = mq.fake_quantize(values, grid.scale, grid.zero_point, codes.qmin, codes.qmax)
     return np.square(rounded - values, dtype=np.float64).mean()
 
 

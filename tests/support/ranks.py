@@ -34,14 +34,26 @@ def steps(folder, device):
     save_tensors(folder / f"{rank}.safetensors", first_steps(device, mpi=True, micro_batch=2 if rank else None))
 
 
-def refusals(folder):
-    model, messages = mq.nn.BatchNorm(3).to("numpy"), []
-    for batch in (5, 2):
-        try:
-            mq.Plan(model, mpi=True)(np.ones((batch, 3), np.float32))
-        except mq.MinqatError as error:
-            messages.append(str(error))
-    (folder / f"{join(True).rank}.txt").write_text("\n".join(messages))
+def unsplittable(mpi):
+    """Steps and outputs on a batch that does not divide, and on functions that mix samples or use their number."""
+    mq.manual_seed(0)
+    model, found = mq.nn.Sequential(mq.nn.Linear(3, 3), mq.nn.Dropout(0.3)).to("numpy"), {}
+    norm, x = mq.nn.BatchNorm(3).to("numpy"), np.random.default_rng(0).standard_normal((6, 3), np.float32)
+    cases = {
+        "uneven": (model, x[:5]),
+        "norm": (lambda x: norm(model(x)), x),
+        "size": (lambda x: model(x) * len(x), x),
+        "centred": (lambda x: model(x - x.mean(0)), x),
+    }
+    for name, (function, batch) in cases.items():
+        step = mq.nn.TrainStep(lambda x, f=function: (f(x) * x).mean(), mq.nn.SGD(model.parameters(), 0.1), mpi=mpi)
+        found[f"{name} loss"], found[f"{name} weight"] = np.array(step(batch)), model[0].weight.numpy()
+        found[f"{name} outputs"] = mq.Plan(function, "numpy", mpi=mpi)(batch)
+    return found
+
+
+def whole_batches(folder):
+    save_tensors(folder / f"{join(True).rank}.safetensors", unsplittable(mpi=True))
 
 
 def fault(folder, kind):

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from minqat.core.device import NUMPY, Call
+from minqat.core.device import NUMPY
 from minqat.core.op import OPS, Spec
+from minqat.runtime.backend import Call
 from tests.support.samples.common import SAMPLES
 
 # The engine carries these out itself, so no device has a kernel for them.

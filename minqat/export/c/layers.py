@@ -10,8 +10,9 @@ import numpy as np
 
 from minqat.core.op import Array, Shape
 from minqat.export.c.program import Program
+from minqat.formats.qparams import QParams
 from minqat.integer.file import stored
-from minqat.integer.fixed_point import CODE, Q12, Grid, table_spacing
+from minqat.integer.fixed_point import CODE, Q12, table_spacing
 from minqat.integer.ops.dense import accumulator_bound, centred_weight
 from minqat.integer.steps import Step, Value
 
@@ -47,12 +48,12 @@ def _weight(step: Step) -> Fields:
     return {"width": step["weight"].shape[-1], "bits": bits or 8 * codes.itemsize, "codes": codes, "zero": zero}
 
 
-def _is_narrow(source: Grid, centred: Array) -> bool:
+def _is_narrow(source: QParams, centred: Array) -> bool:
     """Whether mq_dot may work in 16 and 32 bits."""
     return max(source.reach, np.abs(centred).max()) < 2**15 and accumulator_bound(source, centred).max() < 2**31
 
 
-def _lookup(table: Array, source: Grid) -> Fields:
+def _lookup(table: Array, source: QParams) -> Fields:
     spacing = table_spacing(table, source)
     return {"rows": len(table), "length": table.shape[1], "spacing": spacing, "codes": table.astype(CODE)}
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from minqat.core.op import Array
 from minqat.export.c import text
-from minqat.integer.fixed_point import CODE, Grid
+from minqat.formats.qparams import QParams
+from minqat.integer.fixed_point import CODE
 from minqat.integer.network import INDEX
 from minqat.integer.steps import Steps, Value
 from minqat.runtime.arena import Arena
@@ -73,7 +74,7 @@ class Program:
         return {name: self._member(prefix + name, value) for name, value in fields.items() if value is not None}
 
     def _member(self, name: str, value: Any) -> str:
-        if isinstance(value, Grid):
+        if isinstance(value, QParams):
             return f"&{self._grid(value)}"
         if isinstance(value, Mapping):
             return self._nested(f"{name}_", value)
@@ -87,11 +88,11 @@ class Program:
     def _nested(self, prefix: str, fields: Mapping[str, Any]) -> str:
         return "{" + ", ".join(f".{key} = {each}" for key, each in self._members(prefix, fields).items()) + "}"
 
-    def _grid(self, grid: Grid) -> str:
-        key = grid.zero_point, grid.qmin, grid.qmax, grid.rectified  # integers need no scale
+    def _grid(self, grid: QParams) -> str:
+        key = grid.zero_point.tobytes(), grid.qmin, grid.qmax, grid.rectified  # integers need no scale
         if key not in self._defined:
             name = self._defined[key] = f"grid_{len(self._defined)}"
             fields = {"qmin": grid.qmin, "qmax": grid.qmax, "groups": grid.groups, "rectified": grid.rectified or None}
-            members = self._nested(f"{name}_", fields | {"zero": grid.zeros.astype(CODE)})
+            members = self._nested(f"{name}_", fields | {"zero": grid.zero_point.astype(CODE)})
             self.definitions.append(f"static const mq_grid {name} = {members};")
         return self._defined[key]

@@ -9,8 +9,8 @@ import numpy as np
 
 from minqat.export.c import text
 from minqat.export.c.network import CNetwork
+from minqat.formats.qparams import QParams
 from minqat.integer.encoding import CALENDAR_COUNTS, Encoding, Variable
-from minqat.integer.fixed_point import Grid
 
 
 class Function(NamedTuple):
@@ -19,8 +19,8 @@ class Function(NamedTuple):
     statements: list[str]
 
 
-def _scales(name: str, grid: Grid) -> str:
-    rows = zip(grid.scales.astype(np.float32), grid.zeros, grid.lows)
+def _scales(name: str, grid: QParams) -> str:
+    rows = zip(grid.scale.astype(np.float32), grid.zero_point, grid.lows)
     listed = ", ".join(f"{{{text.number(scale)}, {zero}, {low}, {grid.qmax}}}" for scale, zero, low in rows)
     return f"static const mq_scale {name}[{grid.groups}] = {{{listed}}};"
 

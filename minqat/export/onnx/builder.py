@@ -12,8 +12,8 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from minqat.core.op import Array
 from minqat.formats.packing import pack
+from minqat.formats.qparams import QParams, by_group
 from minqat.integer.file import signed_bits
-from minqat.integer.fixed_point import Grid, by_group
 from minqat.integer.steps import Step, Value
 
 _TYPES = {4: TensorProto.INT4, 8: TensorProto.INT8, 16: TensorProto.INT16, 32: TensorProto.INT32}
@@ -93,17 +93,19 @@ class Builder:
         inputs = self._codes(codes, bits), self.constant(scale), self._codes(zero, bits)
         return self("DequantizeLinear", *inputs, **({"axis": axis} if scale.ndim else {}))
 
-    def rounded(self, x: str, grid: Grid, rank: int = 2) -> str:
+    def rounded(self, x: str, grid: QParams, rank: int = 2) -> str:
         """A rounding site. ONNX saturates at the ends of a type, so a narrower grid is clipped first."""
         bits = 8 if grid.qmin >= -(2**7) and grid.qmax < 2**7 else 16
         if grid.rectified:
             x = self("Relu", x)
         if (grid.qmin, grid.qmax) != (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1):
-            low, high = (self.constant(by_group((end - grid.zeros) * grid.scales)) for end in (grid.qmin, grid.qmax))
+            low, high = (
+                self.constant(by_group((end - grid.zero_point) * grid.scale)) for end in (grid.qmin, grid.qmax)
+            )
             x = self("Clip", x, low, high) if grid.groups == 1 else self("Min", self("Max", x, low), high)
         # Unsigned, which changes no value: on x86, ONNX Runtime converts int8 activations, and fails on some graphs.
-        zero = self.constant(grid.zeros.squeeze() + 2 ** (bits - 1), np.uint8 if bits == 8 else np.uint16)
-        parameters = self.constant(grid.scales.squeeze()), zero
+        zero = self.constant(grid.zero_point.squeeze() + 2 ** (bits - 1), np.uint8 if bits == 8 else np.uint16)
+        parameters = self.constant(grid.scale.squeeze()), zero
         axis = {"axis": rank - 2} if grid.groups > 1 else {}
         return self("DequantizeLinear", self("QuantizeLinear", x, *parameters, **axis), *parameters, **axis)
 

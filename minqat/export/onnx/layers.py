@@ -16,7 +16,8 @@ from minqat.core.errors import MinqatError
 from minqat.core.op import Array
 from minqat.export.onnx.builder import Builder
 from minqat.export.onnx.windows import over_windows, windows_read_by
-from minqat.integer.fixed_point import Q12, Q15, by_group
+from minqat.formats.qparams import by_group
+from minqat.integer.fixed_point import Q12, Q15
 from minqat.integer.model import IntegerModel
 from minqat.integer.ops.normalize import NORMALISED_BITS
 from minqat.integer.steps import Step, Steps, Value
@@ -41,7 +42,7 @@ def _factor(step: Step) -> Array:
 @writes
 def _constant(g: Builder, step: Step) -> str:
     grid = step.out.grid
-    return g.weight(step["codes"], grid.scales.squeeze(), grid.zeros.squeeze(), len(step.out.shape) - 2, bits=16)
+    return g.weight(step["codes"], grid.scale.squeeze(), grid.zero_point.squeeze(), len(step.out.shape) - 2, bits=16)
 
 
 @writes
@@ -73,8 +74,8 @@ def _matrix(g: Builder, step: Step, scale: Array) -> str:
 @writes
 def _linear(g: Builder, step: Step) -> str:
     (x,), (*groups, outputs, inputs) = step.inputs, step["weight"].shape
-    unit = _factor(step) * by_group(step.out.grid.scales)
-    scale = unit / by_group(x.grid.scales)
+    unit = _factor(step) * by_group(step.out.grid.scale)
+    scale = unit / by_group(x.grid.scale)
     bias = None if step.get("bias") is None else g.weight(step["bias"].ravel(), unit.ravel(), bits=32)
     patches = windows_read_by(g, step, math.prod(groups) * inputs)
     if patches and inputs % math.prod(patches["kernel"]) == 0:  # or else a group would end within a channel
@@ -100,7 +101,7 @@ def _embedding(g: Builder, step: Step) -> str:
         g.constant(np.squeeze(each), np.int32) for each in (sizes, sizes.cumsum() - sizes, 0, sizes.sum())
     )
     valid = g("And", g("GreaterOrEqual", indices, zero), g("Less", indices, counts))
-    table = g.weight(step["weight"], _factor(step) * step.out.grid.scales, step.get("weight_zero"))
+    table = g.weight(step["weight"], _factor(step) * step.out.grid.scale, step.get("weight_zero"))
     return g("Gather", table, g("Where", valid, g("Add", indices, starts), end))
 
 

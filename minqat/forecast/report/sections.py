@@ -8,6 +8,7 @@ import numpy as np
 
 from minqat.core.device import NUMPY
 from minqat.core.op import Array
+from minqat.core.rewrite import subgraph
 from minqat.forecast import summary
 from minqat.forecast.report import plots
 from minqat.forecast.report.markup import Html, bar, card, cards, document, table, tag
@@ -117,9 +118,7 @@ def _importance(caption: str, names: Sequence[str], weights: Array | None) -> Ht
 
 def _explanations(encoding: Encoding, prepared: Prepared, sample: Sample) -> Iterator[Html]:
     values = simulate(prepared.graph, sample.inputs)
-    results = {
-        node.name: [values[t.key] for t in node.outputs] for node in prepared.graph.needed(prepared.graph.outputs)
-    }
+    results = {node.name: [values[t.key] for t in node.outputs] for node in subgraph(prepared.graph).nodes}
     figures = []
     for caption, scope, kinds in (
         ("Inputs of the past", "past", ("observed", "known")),

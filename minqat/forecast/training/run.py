@@ -24,8 +24,9 @@ from minqat.forecast.training.trainer import Progress, Trainer
 from minqat.integer.lowering import convert
 from minqat.integer.model import IntegerModel
 from minqat.io.files import PathLike, make_folder, remove_partials, write_bytes
-from minqat.quant.fake_quantize import FormatQuantizer, WeightQuantizer
-from minqat.quant.prepare import Prepared, error_reduction
+from minqat.quant.comparison import error_reduction
+from minqat.quant.prepare import Prepared
+from minqat.quant.weights import FormatQuantizer, WeightQuantizer
 from minqat.runtime.ranks import join
 
 LAST_GOOD = "last-good"

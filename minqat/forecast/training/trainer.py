@@ -24,7 +24,8 @@ from minqat.forecast.tft import TFT
 from minqat.forecast.training.checkpointer import Checkpointer
 from minqat.forecast.windows import TEST, TRAINING, VALIDATION, Windows, evenly, split_edges
 from minqat.integer.model import IntegerModel
-from minqat.quant.prepare import Prepared, calibrate, prepare
+from minqat.quant.prepare import Prepared, prepare
+from minqat.quant.ptq.calibration import calibrate
 from minqat.runtime.memory import spelled
 from minqat.runtime.plan import Plan
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import OPS, Array, Shape, Spec, define
+from minqat.formats.qparams import QParams, by_group
 from minqat.integer.fixed_point import (
     CODE,
-    Grid,
-    by_group,
     code_spec,
     fixed_point,
     multiplier_bits,
@@ -21,21 +20,16 @@ from minqat.integer.fixed_point import (
     require_single,
     round_shift,
 )
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import require
 from minqat.ops.dense import exact_product, table_rows
 
 Constants = dict[str, Any]
 
 
-class Weight(NamedTuple):
-    """Codes, with a scale and a zero point for each row."""
-
-    codes: Array
-    scale: Array
-    zero_point: Array
-
-    def constants(self) -> Constants:
-        return {"weight": self.codes} | ({"weight_zero": self.zero_point} if self.zero_point.any() else {})
+def weight_constants(codes: Array, grid: QParams) -> Constants:
+    """A weight's grid has an entry for each of its rows."""
+    return {"weight": codes} | ({"weight_zero": grid.zero_point} if grid.zero_point.any() else {})
 
 
 def _fits_16_bits(codes: Array) -> bool:
@@ -51,7 +45,7 @@ def centred_weight(weight: Array, weight_zero: Array | None) -> Array:
     return weight - weight_zero[..., None]
 
 
-def accumulator_bound(source: Grid, centred: Array, bias: Array | None = None) -> Array:
+def accumulator_bound(source: QParams, centred: Array, bias: Array | None = None) -> Array:
     """The most that each output's sum can be, whatever the input."""
     return source.reach * np.abs(centred).sum(-1) + (0 if bias is None else np.abs(bias))
 
@@ -70,16 +64,22 @@ def bias_codes(bias: Array, scale: Array) -> Array:
     return codes.astype(np.int64)
 
 
-def linear_constants(source: Grid, weight: Weight, bias: Array | None, out: Grid) -> Constants:
-    scale = by_group(source.scales) * weight.scale
+def linear_constants(
+    source: QParams, weight: Array, weight_grid: QParams, bias: Array | None, out: QParams
+) -> Constants:
+    scale = by_group(source.scale) * weight_grid.scale
     codes = None if bias is None else bias_codes(bias, scale)
-    bound = accumulator_bound(source, centred_weight(weight.codes, weight.zero_point), codes)
-    (multiplier,), shift = fixed_point([scale / by_group(out.scales)], [bound], multiplier_bits(out))
-    return weight.constants() | ({} if codes is None else {"bias": codes}) | {"multiplier": multiplier, "shift": shift}
+    bound = accumulator_bound(source, centred_weight(weight, weight_grid.zero_point), codes)
+    (multiplier,), shift = fixed_point([scale / by_group(out.scale)], [bound], multiplier_bits(out))
+    return (
+        weight_constants(weight, weight_grid)
+        | ({} if codes is None else {"bias": codes})
+        | {"multiplier": multiplier, "shift": shift}
+    )
 
 
 def int_linear(
-    x: Array, *, grids: Sequence[Grid], out: Grid, weight: Array, multiplier: Array, shift: Array,
+    x: Array, *, grids: Sequence[QParams], out: QParams, weight: Array, multiplier: Array, shift: Array,
     bias: Array | None = None, weight_zero: Array | None = None,
 ) -> Array:  # fmt: skip
     total = exact_product(grids[0].centred(x), centred_weight(weight, weight_zero)) + (0 if bias is None else bias)
@@ -87,7 +87,7 @@ def int_linear(
 
 
 def _infer_linear(
-    x: Spec, *, grids: Sequence[Grid], out: Grid, weight: Array, multiplier: Array, shift: Array,
+    x: Spec, *, grids: Sequence[QParams], out: QParams, weight: Array, multiplier: Array, shift: Array,
     bias: Array | None = None, weight_zero: Array | None = None,
 ) -> Spec:  # fmt: skip
     shape = shape_of("grouped_linear" if weight.ndim == 3 else "linear", x, code_spec(weight.shape), None)
@@ -100,16 +100,16 @@ def _infer_linear(
     return code_spec(shape)
 
 
-define("int_linear", int_linear, infer=_infer_linear, exact=True)
+define("int_linear", int_linear, infer=_infer_linear, batch_axis=by_sample(0, rank=2), exact=True)
 
 
-def embedding_constants(weight: Weight, out: Grid) -> Constants:
-    (multiplier,), shift = fixed_point([weight.scale / out.scales], [2**16], multiplier_bits(out))
-    return weight.constants() | {"multiplier": multiplier, "shift": shift}
+def embedding_constants(weight: Array, weight_grid: QParams, out: QParams) -> Constants:
+    (multiplier,), shift = fixed_point([weight_grid.scale / out.scale], [2**16], multiplier_bits(out))
+    return weight_constants(weight, weight_grid) | {"multiplier": multiplier, "shift": shift}
 
 
 def embedding_table(
-    out: Grid, weight: Array, multiplier: Array, shift: Array, weight_zero: Array | None = None
+    out: QParams, weight: Array, multiplier: Array, shift: Array, weight_zero: Array | None = None
 ) -> Array:
     """Each row's output codes."""
     return out.place(round_shift(centred_weight(weight, weight_zero) * multiplier[:, None], shift[:, None]))
@@ -121,8 +121,8 @@ def int_embedding(indices: Array, *, grids: object, sizes: tuple[int, ...], **co
 
 
 def _infer_embedding(
-    indices: Spec, *, grids: object, out: Grid, sizes: tuple[int, ...], weight: Array, multiplier: Array, shift: Array,
-    weight_zero: Array | None = None,
+    indices: Spec, *, grids: object, out: QParams, sizes: tuple[int, ...], weight: Array, multiplier: Array,
+    shift: Array, weight_zero: Array | None = None,
 ) -> Spec:  # fmt: skip
     require(
         sizes and min(sizes) > 0 and indices.dtype == np.int32,
@@ -136,24 +136,24 @@ def _infer_embedding(
     return code_spec(shape)
 
 
-define("int_embedding", int_embedding, infer=_infer_embedding, exact=True)
+define("int_embedding", int_embedding, infer=_infer_embedding, batch_axis=by_sample(0), exact=True)
 
 
-def weighted_sum_constants(weights: Grid, values: Grid, count: int, out: Grid) -> Constants:
-    factors = np.broadcast_to(weights.scales * values.scales / out.scales, count)
+def weighted_sum_constants(weights: QParams, values: QParams, count: int, out: QParams) -> Constants:
+    factors = np.broadcast_to(weights.scale * values.scale / out.scale, count)
     multipliers, shift = fixed_point(list(factors), [weights.reach * values.reach] * count)
     return {"multiplier": np.array(multipliers), "shift": shift}
 
 
 def int_weighted_sum(
-    weights: Array, values: Array, *, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array
+    weights: Array, values: Array, *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
 ) -> Array:
     total = ((grids[0].centred(weights) * multiplier)[..., None] * grids[1].centred(values)).sum(-2)
     return out.place(round_shift(total, shift))
 
 
 def _infer_weighted_sum(
-    weights: Spec, values: Spec, *, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array
+    weights: Spec, values: Spec, *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
 ) -> Spec:
     shape = shape_of("weighted_sum", weights, values)
     require_single(grids[0], out)
@@ -164,43 +164,43 @@ def _infer_weighted_sum(
     return code_spec(shape)
 
 
-define("int_weighted_sum", int_weighted_sum, infer=_infer_weighted_sum, exact=True)
+define("int_weighted_sum", int_weighted_sum, infer=_infer_weighted_sum, batch_axis=by_sample(0, 1, rank=2), exact=True)
 
 
-def scaling_constants(factor: Array, bound: float, out: Grid) -> Constants:
+def scaling_constants(factor: Array, bound: float, out: QParams) -> Constants:
     """For an op with one accumulator, whose unit is worth `factor`."""
-    (multiplier,), shift = fixed_point([factor.item() / out.scales.item()], [bound])
+    (multiplier,), shift = fixed_point([factor.item() / out.scale.item()], [bound])
     return {"multiplier": multiplier, "shift": shift}
 
 
-def require_scaling(bound: float, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array) -> None:
+def require_scaling(bound: float, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array) -> None:
     require_single(*grids, out)
     require_shapes((), multiplier=multiplier, shift=shift)
     require_fits(shift, (bound, multiplier))
 
 
-def int_matmul(a: Array, b: Array, *, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array) -> Array:
+def int_matmul(a: Array, b: Array, *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array) -> Array:
     return out.place(round_shift((grids[0].centred(a) @ grids[1].centred(b)) * multiplier, shift))
 
 
-def _infer_matmul(a: Spec, b: Spec, *, grids: Sequence[Grid], **constants: Any) -> Spec:
+def _infer_matmul(a: Spec, b: Spec, *, grids: Sequence[QParams], **constants: Any) -> Spec:
     shape = shape_of("matmul", a, b)
     require_scaling(a.shape[-1] * grids[0].reach * grids[1].reach, grids, **constants)
     return code_spec(shape)
 
 
-define("int_matmul", int_matmul, infer=_infer_matmul, exact=True)
+define("int_matmul", int_matmul, infer=_infer_matmul, batch_axis=by_sample(0, 1, rank=3), exact=True)
 
 
-def int_sum(x: Array, *, grids: Sequence[Grid], out: Grid, axis: int, multiplier: Array, shift: Array) -> Array:
+def int_sum(x: Array, *, grids: Sequence[QParams], out: QParams, axis: int, multiplier: Array, shift: Array) -> Array:
     """Over one axis, which is kept with a size of 1. A mean has its divisor in the multiplier."""
     return out.place(round_shift(grids[0].centred(x).sum(axis, keepdims=True) * multiplier, shift))
 
 
-def _infer_sum(x: Spec, *, grids: Sequence[Grid], axis: int, **constants: Any) -> Spec:
+def _infer_sum(x: Spec, *, grids: Sequence[QParams], axis: int, **constants: Any) -> Spec:
     require(0 < axis < len(x.shape), f"Shape {x.shape} has no axis {axis} to sum within a sample.")
     require_scaling(x.shape[axis] * grids[0].reach, grids, **constants)
     return code_spec((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
 
 
-define("int_sum", int_sum, infer=_infer_sum, exact=True)
+define("int_sum", int_sum, infer=_infer_sum, batch_axis=by_sample(0), exact=True)

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array, Spec, define
+from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import (
     Q12,
     Q15,
-    Grid,
     build_table,
     code_spec,
     fixed_point,
@@ -26,12 +26,13 @@ from minqat.integer.fixed_point import (
 )
 from minqat.integer.ops.dense import (
     Constants,
-    Weight,
     accumulator_bound,
     centred_weight,
     shape_of,
+    weight_constants,
 )
 from minqat.integer.ops.elementwise import look_up, require_table
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import require
 from minqat.ops.dense import exact_product
 from minqat.ops.elementwise import sigmoid
@@ -40,23 +41,23 @@ Grids = Sequence[Any]  # of the projected input, and of the first hidden state a
 _GATE_BOUND = 2**15
 
 
-def lstm_constants(grids: Grids, weight: Weight, out: Grid, cell: Grid) -> Constants:
+def lstm_constants(grids: Grids, weight: Array, weight_grid: QParams, out: QParams, cell: QParams) -> Constants:
     projected, hiddens, cells = grids[0], [grids[1] or out, out], [grids[2] or cell, cell]
-    unit, to_gate, to_cell = Q15.scale[0], 1 / Q12.scale[0], 1 / cell.scales.item()
-    centred = centred_weight(weight.codes, weight.zero_point)
-    factors = [grid.scales * scale * to_gate for grid in hiddens for scale in weight.scale]
+    unit, to_gate, to_cell = Q15.scale[0], 1 / Q12.scale[0], 1 / cell.scale.item()
+    centred = centred_weight(weight, weight_grid.zero_point)
+    factors = [grid.scale * scale * to_gate for grid in hiddens for scale in weight_grid.scale]
     bounds = np.concatenate([accumulator_bound(grid, centred) for grid in hiddens])
     # A gate has two terms, but all gates share one shift: the largest factor and the largest bound set it.
-    extremes = [projected.scales.item() * to_gate, np.max(factors)]
+    extremes = [projected.scale.item() * to_gate, np.max(factors)]
     (from_input, _), gate_shift = fixed_point(extremes, [projected.reach, bounds.max()])
     recurrent = np.rint(np.ldexp(np.reshape(factors, (2, -1)), gate_shift))
     (*kept, from_candidate), cell_shift = fixed_point(
-        [*(unit * grid.scales.item() * to_cell for grid in cells), unit * unit * to_cell],
+        [*(unit * grid.scale.item() * to_cell for grid in cells), unit * unit * to_cell],
         [*(_GATE_BOUND * grid.reach for grid in cells), _GATE_BOUND**2],
     )
-    (to_tanh,), tanh_shift = fixed_point([cell.scales.item() * to_gate], [cell.reach])
-    (to_hidden,), hidden_shift = fixed_point([unit * unit / out.scales.item()], [_GATE_BOUND**2])
-    return weight.constants() | {
+    (to_tanh,), tanh_shift = fixed_point([cell.scale.item() * to_gate], [cell.reach])
+    (to_hidden,), hidden_shift = fixed_point([unit * unit / out.scale.item()], [_GATE_BOUND**2])
+    return weight_constants(weight, weight_grid) | {
         "recurrent_multiplier": np.minimum(recurrent, 2**31 - 1).astype(np.int64),
         "multiplier": np.array([from_input, *kept, from_candidate, to_tanh, to_hidden]),
         "shift": np.array([gate_shift, cell_shift, tanh_shift, hidden_shift]),
@@ -66,7 +67,7 @@ def lstm_constants(grids: Grids, weight: Weight, out: Grid, cell: Grid) -> Const
 
 
 def int_lstm(
-    projected: Array, hidden: Array | None, cell: Array | None, *, grids: Grids, out: Grid, cell_grid: Grid,
+    projected: Array, hidden: Array | None, cell: Array | None, *, grids: Grids, out: QParams, cell_grid: QParams,
     weight: Array, recurrent_multiplier: Array, multiplier: Array, shift: Array, sigmoid_table: Array,
     tanh_table: Array, weight_zero: Array | None = None,
 ) -> tuple[Array, Array]:  # fmt: skip
@@ -95,7 +96,7 @@ def int_lstm(
 
 
 def _infer(
-    projected: Spec, hidden: Spec | None, cell: Spec | None, *, grids: Grids, out: Grid, cell_grid: Grid,
+    projected: Spec, hidden: Spec | None, cell: Spec | None, *, grids: Grids, out: QParams, cell_grid: QParams,
     weight: Array, recurrent_multiplier: Array, multiplier: Array, shift: Array, sigmoid_table: Array,
     tanh_table: Array, weight_zero: Array | None = None,
 ) -> list[Spec]:  # fmt: skip
@@ -116,4 +117,4 @@ def _infer(
     return [code_spec(shape), code_spec(shape[::2])]
 
 
-define("int_lstm", int_lstm, infer=_infer, exact=True, results=2)
+define("int_lstm", int_lstm, infer=_infer, batch_axis=by_sample(0, 1, 2), exact=True, results=2)

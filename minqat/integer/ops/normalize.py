@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from minqat.core.op import Array, Spec, define
+from minqat.formats.qparams import QParams, by_group
 from minqat.integer.fixed_point import (
     MAX_TOTAL,
     Q15,
-    Grid,
-    by_group,
     code_spec,
     fixed_point,
     integer_root,
@@ -24,8 +23,9 @@ from minqat.integer.fixed_point import (
     require_single,
     round_shift,
 )
-from minqat.integer.ops.dense import Constants, Weight, bias_codes, require_scaling, scaling_constants, shape_of
+from minqat.integer.ops.dense import Constants, bias_codes, require_scaling, scaling_constants, shape_of
 from minqat.ops.attention import join_heads, split_heads, visible
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import require
 from minqat.ops.normalize import NORMALISED_SCALE
 
@@ -35,7 +35,7 @@ INVERSE_BITS = 46  # fraction bits of 1 / sqrt(variance)
 BIAS_SHIFT = NORMALISED_BITS + int(math.log2(NORMALISED_SCALE))
 
 
-def _variance_bound(source: Grid, width: int) -> int:
+def _variance_bound(source: QParams, width: int) -> int:
     """Of width**2 times the variance of a row of codes."""
     return (width * (source.qmax - source.qmin)) ** 2 // 4 + 1
 
@@ -45,17 +45,19 @@ def _norm_bound(width: int, gain: Array, bias: Array) -> float:
     return (2 * math.sqrt(width) * np.abs(gain).max() * 2**NORMALISED_BITS + (np.abs(bias).max() << BIAS_SHIFT)).item()
 
 
-def layer_norm_constants(source: Grid, gain: Weight, bias: Array, epsilon: float, out: Grid) -> Constants:
-    width, gain_scale = gain.codes.shape[-1], gain.scale.flat[0]
-    floor = np.minimum(epsilon * (width / source.scales) ** 2, 2.0**60)  # epsilon, in the variance's unit
+def layer_norm_constants(
+    source: QParams, gain: Array, gain_grid: QParams, bias: Array, epsilon: float, out: QParams
+) -> Constants:
+    width, gain_scale = gain.shape[-1], gain_grid.scale.flat[0]
+    floor = np.minimum(epsilon * (width / source.scale) ** 2, 2.0**60)  # epsilon, in the variance's unit
     # Extra fraction bits under the root keep it precise when a row's codes are close together.
     precision = int(np.clip((61 - math.log2(_variance_bound(source, width) + floor.max())) // 2, 0, 16))
     codes = bias_codes(bias, gain_scale * NORMALISED_SCALE)
-    factor = gain_scale * 2.0**-NORMALISED_BITS / out.scales
-    (multiplier,), shift = fixed_point([factor], [_norm_bound(width, gain.codes, codes)], multiplier_bits(out))
+    factor = gain_scale * 2.0**-NORMALISED_BITS / out.scale
+    (multiplier,), shift = fixed_point([factor], [_norm_bound(width, gain, codes)], multiplier_bits(out))
     rounded = np.maximum(np.rint(floor * 4.0**precision), 1).astype(np.int64)
     return {
-        "gain": gain.codes,
+        "gain": gain,
         "bias": codes,
         "epsilon": rounded,
         "precision": precision,
@@ -65,7 +67,7 @@ def layer_norm_constants(source: Grid, gain: Weight, bias: Array, epsilon: float
 
 
 def int_layer_norm(
-    x: Array, *, grids: Sequence[Grid], out: Grid, gain: Array, bias: Array, epsilon: Array, precision: int,
+    x: Array, *, grids: Sequence[QParams], out: QParams, gain: Array, bias: Array, epsilon: Array, precision: int,
     multiplier: Array, shift: Array,
 ) -> Array:  # fmt: skip
     """The zero point and the scale cancel, so this works on bare codes, with exact moments."""
@@ -78,7 +80,7 @@ def int_layer_norm(
 
 
 def _infer_layer_norm(
-    x: Spec, *, grids: Sequence[Grid], out: Grid, gain: Array, bias: Array, epsilon: Array, precision: int,
+    x: Spec, *, grids: Sequence[QParams], out: QParams, gain: Array, bias: Array, epsilon: Array, precision: int,
     multiplier: Array, shift: Array,
 ) -> Spec:  # fmt: skip
     require(gain.ndim in (1, 2) and gain.size, f"Its gain cannot have shape {gain.shape}.")
@@ -100,7 +102,7 @@ def _infer_layer_norm(
     return x
 
 
-define("int_layer_norm", int_layer_norm, infer=_infer_layer_norm, exact=True)
+define("int_layer_norm", int_layer_norm, infer=_infer_layer_norm, batch_axis=by_sample(0, rank=2), exact=True)
 
 EXPONENT_BITS = 16  # fraction bits of an exponent of 2
 EXPONENTIAL_BITS = 24  # fraction bits of an exponential
@@ -140,35 +142,35 @@ def _require_softmax(bound: float, score_multiplier: Array, score_shift: Array, 
     require_fits(score_shift, (bound, score_multiplier))
 
 
-def int_softmax(x: Array, *, grids: Sequence[Grid], out: Grid, **constants: Array) -> Array:
+def int_softmax(x: Array, *, grids: Sequence[QParams], out: QParams, **constants: Array) -> Array:
     return probabilities(x.astype(np.int64), True, **constants)
 
 
-def _infer_softmax(x: Spec, *, grids: Sequence[Grid], out: Grid, **constants: Array) -> Spec:
+def _infer_softmax(x: Spec, *, grids: Sequence[QParams], out: QParams, **constants: Array) -> Spec:
     require(out == Q15 and len(x.shape) > 1, "It normalises within a sample, and its result is Q0.15.")
     require_single(*grids)
     _require_softmax(2 * grids[0].reach, **constants)
     return x
 
 
-define("int_softmax", int_softmax, infer=_infer_softmax, exact=True)
+define("int_softmax", int_softmax, infer=_infer_softmax, batch_axis=by_sample(0), exact=True)
 
 
-def attention_bounds(grids: Sequence[Grid], depth: int, keys: int, heads: int) -> tuple[int, int]:
+def attention_bounds(grids: Sequence[QParams], depth: int, keys: int, heads: int) -> tuple[int, int]:
     """On the difference of two scores, and on the mixed values. Each probability may be rounded up."""
     return 2 * depth * grids[0].reach * grids[1].reach, heads * (2**15 + keys) * grids[2].reach
 
 
 def attention_constants(
-    grids: Sequence[Grid], width: int, keys: int, heads: int, shared_value: bool, out: Grid
+    grids: Sequence[QParams], width: int, keys: int, heads: int, shared_value: bool, out: QParams
 ) -> Constants:
     score_bound, mixed_bound = attention_bounds(grids, width // heads, keys, heads)
-    scoring = softmax_constants(grids[0].scales * grids[1].scales / math.sqrt(width // heads), score_bound)
-    return scoring | scaling_constants(Q15.scales * grids[2].scales / (heads if shared_value else 1), mixed_bound, out)
+    scoring = softmax_constants(grids[0].scale * grids[1].scale / math.sqrt(width // heads), score_bound)
+    return scoring | scaling_constants(Q15.scale * grids[2].scale / (heads if shared_value else 1), mixed_bound, out)
 
 
 def int_attention(
-    query: Array, key: Array, value: Array, *, grids: Sequence[Grid], out: Grid, heads: int, causal: bool,
+    query: Array, key: Array, value: Array, *, grids: Sequence[QParams], out: QParams, heads: int, causal: bool,
     shared_value: bool, multiplier: Array, shift: Array, **scoring: Array,
 ) -> Array:  # fmt: skip
     q, k = split_heads(grids[0].centred(query), heads), split_heads(grids[1].centred(key), heads)
@@ -178,7 +180,7 @@ def int_attention(
 
 
 def _infer_attention(
-    query: Spec, key: Spec, value: Spec, *, grids: Sequence[Grid], out: Grid, heads: int, causal: bool,
+    query: Spec, key: Spec, value: Spec, *, grids: Sequence[QParams], out: QParams, heads: int, causal: bool,
     shared_value: bool, multiplier: Array, shift: Array, **scoring: Array,
 ) -> Spec:  # fmt: skip
     shape = shape_of("attention", query, key, value, None, heads=heads, causal=causal, shared_value=shared_value)
@@ -189,4 +191,4 @@ def _infer_attention(
     return code_spec(shape)
 
 
-define("int_attention", int_attention, infer=_infer_attention, exact=True)
+define("int_attention", int_attention, infer=_infer_attention, batch_axis=by_sample(0, 1, 2), exact=True)

@@ -1,9 +1,7 @@
 """The `cpu` device: Numba kernels, replayed from a table of their addresses and arguments."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 
-from minqat.core.device import Backend, Call
 from minqat.core.errors import MinqatError
 from minqat.kernels.cpu import (
     attention,
@@ -21,8 +19,9 @@ from minqat.kernels.cpu import (
     training,
 )
 from minqat.kernels.cpu.program import LAUNCHERS, Program
+from minqat.runtime.backend import Backend, Call
 from minqat.runtime.ranks import Ranks
-from minqat.runtime.schedule import submit
+from minqat.runtime.threads import finish, submit
 
 __all__ = [
     "attention",
@@ -56,7 +55,7 @@ class CpuBackend(Backend):
         try:
             first()
         finally:
-            wait(running)
+            finish(running)
         return None
 
     def bind(self, calls: Sequence[Call]) -> Callable[[], None]:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import Grid
+from minqat.formats.qparams import QParams
 from minqat.kernels.cpu.lanes import Floats, Ints, Items, as_float, first, load, offset, splat, store, total
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.formulas import ONE, ZERO, F, larger
 from minqat.kernels.primitives import LANES, fma, sqrt, where
+from minqat.ops.grid import channel_layout
 from minqat.ops.images import Pair, patch_sources
-from minqat.ops.rounding import channel_layout
 
 
 @Kernel
@@ -60,7 +60,7 @@ def patches(program: Program, x: Array, y: Array, **window: Any) -> None:
 
 
 @launches("int_patches")
-def int_patches(program: Program, x: Array, y: Array, *, grids: object, out: Grid, **window: Any) -> None:
+def int_patches(program: Program, x: Array, y: Array, *, grids: object, out: QParams, **window: Any) -> None:
     program.add(_patches, out.zero_point[0], x, y, *_window_layout(x, **window))
 
 

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import inspect
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -32,6 +33,10 @@ LAUNCHERS: dict[str, Callable[..., None]] = {}
 _MAX_ARGUMENTS = 24
 _ITEMSIZES = {name: kind.dtype.bitwidth // 8 for name, kind in ARGUMENT_TYPES.items() if kind != types.int64}
 _compiling = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child would never see another thread finish compiling
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
 
 
 def launches(*op_names: str) -> Callable[[Launcher], Launcher]:

@@ -21,8 +21,8 @@ from minqat.kernels.cpu.lanes import (
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.grid_formulas import histogram_place, learned_rows, least_scale, write_bias_grids, write_grid
 from minqat.kernels.primitives import LANES, fma, maximum, minimum, rint, where
+from minqat.ops.grid import AxisRange, channel_layout
 from minqat.ops.ranges import KEY_SHIFT, KEYS, SIGN
-from minqat.ops.rounding import AxisRange, channel_layout
 
 
 @Kernel

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minqat.core.device import Backend, Buffer, Call, Device
+from minqat.core.device import Buffer, Device
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array, Spec
 from minqat.kernels.cuda.memory import Block, DeviceArray
@@ -17,6 +17,7 @@ from minqat.kernels.cuda.movement import copy_whole
 from minqat.kernels.cuda.program import LAUNCHERS, Program
 from minqat.kernels.cuda.transfer import Uploader, as_bytes
 from minqat.runtime.arena import aligned
+from minqat.runtime.backend import Backend, Call
 
 if TYPE_CHECKING:
     from minqat.kernels.cuda.driver import Driver

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minqat.integer.fixed_point import Grid
+from minqat.formats.qparams import QParams
 from minqat.kernels.cuda.intrinsics import split
 from minqat.kernels.cuda.kernel import Floats, FloatsOut, Ints, Kernel
 from minqat.kernels.cuda.memory import DeviceArray
@@ -16,8 +16,8 @@ from minqat.kernels.cuda.rounding import channel_of, first_rows
 from minqat.kernels.cuda.threads import position
 from minqat.kernels.formulas import ONE, ZERO, Real, larger
 from minqat.kernels.primitives import fma, sqrt
+from minqat.ops.grid import channel_layout
 from minqat.ops.images import Pair, patch_sources
-from minqat.ops.rounding import channel_layout
 
 
 @Kernel
@@ -60,7 +60,7 @@ _INT_PATCHES = _patches.on_codes()
 
 @launches("patches", "int_patches")
 def patches(
-    program: Program, x: DeviceArray, y: DeviceArray, *, grids: object = None, out: Grid | None = None, **window: Any
+    program: Program, x: DeviceArray, y: DeviceArray, *, grids: object = None, out: QParams | None = None, **window: Any
 ) -> None:
     kernel, padding = (_patches, 0.0) if out is None else (_INT_PATCHES, out.zero_point[0])
     sources = program.constant(patch_sources((x.shape[2], x.shape[3]), **window))

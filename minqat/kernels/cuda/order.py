@@ -7,10 +7,9 @@ kernel joins its launch, and the rest piles up until it is needed, and then shar
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 
 class Access(NamedTuple):
@@ -20,16 +19,25 @@ class Access(NamedTuple):
 
 
 def _followers(accesses: Sequence[Sequence[Access]]) -> list[list[int]]:
-    """For each job, the later ones that touch its bytes, where at least one of the two writes them."""
-    table = [(job, *access) for job, touched in enumerate(accesses) for access in touched]
-    jobs, starts, stops, written = np.array(table, np.int64).T
-    followers, later = [], 0
-    for touched in accesses:
-        later += len(touched)
-        clash = np.zeros(len(jobs) - later, bool)
-        for start, stop, writes in touched:
-            clash |= (starts[later:] < stop) & (start < stops[later:]) & (writes | (written[later:] > 0))
-        followers.append(list(dict.fromkeys(jobs[later:][clash].tolist())))
+    """For each job, those that must wait for it directly: they touch its bytes, and at least one of the two writes."""
+    edges = sorted({edge for touched in accesses for access in touched for edge in (access.start, access.stop)})
+    span_at = {edge: span for span, edge in enumerate(edges)}
+    # For each span between two edges: the job that wrote it last, if any, and those that have read it since.
+    writer: list[list[int]] = [[] for _ in edges]
+    readers: list[list[int]] = [[] for _ in edges]
+    followers: list[list[int]] = [[] for _ in accesses]
+    for job, touched in enumerate(accesses):
+        awaited: set[int] = set()
+        for start, stop, written in touched:
+            for span in range(span_at[start], span_at[stop]):
+                awaited.update(writer[span])
+                if written:
+                    awaited.update(readers[span])
+                    writer[span], readers[span] = [job], []
+                else:
+                    readers[span].append(job)
+        for earlier in awaited - {job}:
+            followers[earlier].append(job)
     return followers
 
 
@@ -43,13 +51,23 @@ def group_jobs(kinds: Sequence[Hashable], accesses: Sequence[Sequence[Access]]) 
         for follower in followers[job]:
             waits_for[follower] += 1
             chain[job] = max(chain[job], chain[follower] + 1)
-    ready, groups = [job for job, count in enumerate(waits_for) if not count], []
-    while ready:
-        kind = kinds[max(ready, key=chain.__getitem__)]
-        groups.append([job for job in ready if kinds[job] == kind])
-        ready = [job for job in ready if kinds[job] != kind]
-        for follower in (follower for job in groups[-1] for follower in followers[job]):
-            waits_for[follower] -= 1
-            if not waits_for[follower]:
-                ready.append(follower)
+    ready: dict[Hashable, list[int]] = {}  # by kind
+    longest: list[tuple[int, int]] = []  # a heap of the ready jobs, by the length of their chains
+
+    def release(job: int) -> None:
+        ready.setdefault(kinds[job], []).append(job)
+        heapq.heappush(longest, (-chain[job], job))
+
+    for job in (job for job, count in enumerate(waits_for) if not count):
+        release(job)
+    groups: list[list[int]] = []
+    done: set[int] = set()
+    while longest:
+        if (job := heapq.heappop(longest)[1]) not in done:
+            groups.append(ready.pop(kinds[job]))
+            done.update(groups[-1])
+            for follower in (follower for member in groups[-1] for follower in followers[member]):
+                waits_for[follower] -= 1
+                if not waits_for[follower]:
+                    release(follower)
     return groups

@@ -24,8 +24,8 @@ from minqat.kernels.grid_formulas import (
     write_grid,
 )
 from minqat.kernels.primitives import inline
+from minqat.ops.grid import AxisRange, channel_layout
 from minqat.ops.ranges import KEYS
-from minqat.ops.rounding import AxisRange, channel_layout
 
 
 @Kernel

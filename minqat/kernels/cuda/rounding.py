@@ -13,7 +13,7 @@ from minqat.kernels.cuda.reduction import MAXIMA, SUMS, Reduction
 from minqat.kernels.cuda.threads import position, read, write
 from minqat.kernels.formulas import ONE, ZERO, Grid, Real, fake_quant, grid_slopes, read_grid
 from minqat.kernels.primitives import inline, where
-from minqat.ops.rounding import AxisRange, channel_layout
+from minqat.ops.grid import AxisRange, channel_layout
 
 
 @inline

@@ -9,6 +9,8 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
+from minqat.formats.codes import Codes
+from minqat.formats.qparams import QParams
 from minqat.io.files import PathLike
 from minqat.io.safetensors import load_tensors, save_tensors
 
@@ -20,6 +22,10 @@ class Ranges(NamedTuple):
     max: Array
     scale: Array
     zero_point: Array
+
+    def qparams(self, codes: Codes) -> QParams:
+        """A file of ranges does not say which codes its scales are for."""
+        return codes.with_scale(self.scale, self.zero_point)
 
     def save(self, path: PathLike) -> None:
         save_tensors(path, self.tensors())

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.formats.granularity import run_op
-from minqat.formats.qparams import Codes
+from minqat.formats.arrays import run_op
+from minqat.formats.codes import Codes
 from minqat.quant.observers.statistics import Buckets
 
 # (buckets, scale, least, most) -> the harm of each candidate. A candidate is a row of the last three, and its
@@ -60,7 +60,8 @@ def best_range(histogram: Buckets, codes: Codes, harm: Harm) -> tuple[float, flo
     def best_of(reaches: Array) -> Array:
         """A row of `reaches` says how far a candidate goes below zero and above it."""
         reaches = np.array(sorted(set(map(tuple, np.minimum(reaches, limits).tolist())), reverse=True))
-        scale, zero_point = (column[:, None].astype(np.float64) for column in codes.fit(-reaches[:, 0], reaches[:, 1]))
+        grids = codes.fit(-reaches[:, 0], reaches[:, 1])
+        scale, zero_point = grids.scale[:, None], grids.zero_point[:, None].astype(np.float64)
         harms = harm(buckets, scale, codes.qmin - zero_point, codes.qmax - zero_point)
         return reaches[np.argmax(harms <= harms.min() + 1e-9 * abs(harms.min()))]
 

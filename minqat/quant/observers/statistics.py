@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.formats.granularity import run_op
+from minqat.formats.arrays import run_op
 from minqat.ops.ranges import KEY_SHIFT, KEYS, LOWEST_KEY, row_moments
 
 _BUCKETS = 1 << 16  # numbered in the order of their values

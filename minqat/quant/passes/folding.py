@@ -5,57 +5,47 @@ The folded weight is computed in the graph, so it is what gets quantized, and th
 
 from __future__ import annotations
 
-import copy
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from minqat.core.device import Device
-from minqat.core.graph import Graph, capture, replay_node
+from minqat.core.graph import Graph, replay_node
+from minqat.core.rewrite import Wiring, rewrite, subgraph
 from minqat.core.tape import Node, setting
 from minqat.core.tensor import State, Tensor, call
 from minqat.nn.functional import sqrt
 from minqat.nn.images import BatchNorm
 
 
-def fold_batch_norms(graph: Graph, device: Device) -> Graph:
+def fold_batch_norms(graph: Graph) -> Graph:
     """The same function as `graph` in eval mode, with no batch norm in it."""
-    if not any(node.op.name == "batch_norm" for node in graph.nodes):
-        return graph
-    graph = copy.copy(graph)
-    graph.reports = [report for report in graph.reports if not isinstance(report.listener, BatchNorm)]
-    layer_before = _layers_before_norms(graph)
+    graph = subgraph(graph, lambda listener: not isinstance(listener, BatchNorm))
+    wiring = Wiring(graph)
+    layer_before = {norm: _layer_before(norm, wiring, graph) for norm in wiring.find("batch_norm")}
     norm_after = {layer: norm for norm, layer in layer_before.items()}
 
     def run(node: Node, arguments: list[Any]) -> Sequence[Tensor]:
         if node in norm_after:
             arguments[1:] = _folded(norm_after[node], *arguments[1:])
-        if node.op.name != "batch_norm":
+        if node not in layer_before:
             return replay_node(node, arguments)
-        return arguments[:1] if node in layer_before else [_on_its_own(node, arguments[0])]
+        return arguments[:1] if layer_before[node] else [_on_its_own(node, arguments[0])]
 
-    return capture(lambda *inputs: graph.interpret(inputs, run), [x.spec for x in graph.inputs], device)
+    return rewrite(graph, run) if layer_before else graph
 
 
-def _layers_before_norms(graph: Graph) -> dict[Node, Node]:
-    """For each norm that has one: the linear op whose outputs are its channels, and feed nothing else."""
-    nodes = graph.needed()
-    uses = Counter(tensor.key for tensor in (*graph.results(), *(t for node in nodes for t in node.operands)))
-    makers = {node.outputs[0].key: node for node in nodes if uses[node.outputs[0].key] == 1}
-    found = {}
-    for norm in (node for node in nodes if node.op.name == "batch_norm"):
-        x, axis, wanted = norm[0], 1, "linear"
-        if (maker := makers.get(x.key)) and maker.op.name == "transpose":
-            x, axis = maker[0], maker.attrs["axes"][axis]
-        if axis != x.ndim - 1:
-            continue
-        if (maker := makers.get(x.key)) and maker.op.name == "reshape" and maker[0].shape[:-2] == x.shape[:-1]:
-            x, wanted = maker[0], "grouped_linear"
-        if (maker := makers.get(x.key)) and maker.op.name == wanted and not graph.is_batched(maker[1]):
-            found[norm] = maker
-    return found
+def _layer_before(norm: Node, wiring: Wiring, graph: Graph) -> Node | None:
+    """The linear op whose outputs are a norm's channels and feed nothing else, if there is one."""
+    x, channel_axis = norm[0], 1
+    if moves := wiring.match(x, "transpose"):  # a convolution's outputs, on their way to channels first
+        x, channel_axis = moves[0][0], moves[0].attrs["axes"][channel_axis]
+    chain = wiring.match(x, "linear") or wiring.match(x, "grouped_linear", "reshape")
+    if not chain or channel_axis != x.ndim - 1:
+        return None
+    layer = chain[0]
+    rows = layer.outputs[0].shape[: 1 - layer[1].ndim]
+    return layer if rows == x.shape[:-1] and not graph.is_batched(layer[1]) else None
 
 
 def _folded(norm: Node, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -7,25 +7,30 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from minqat.core.errors import MinqatError
+from minqat.core.errors import MinqatError, suggest
 from minqat.core.graph import Graph, replay_node
-from minqat.core.op import Role, Shape, Site
+from minqat.core.op import Shape
+from minqat.core.rewrite import Wiring
+from minqat.core.rules import Role, Site
 from minqat.core.tape import Node, setting
 from minqat.core.tensor import State, Tensor
-from minqat.formats.qparams import Codes, grid_rows
+from minqat.formats.codes import Codes
+from minqat.formats.qparams import QParams
 from minqat.ops.normalize import NORMALISED_SCALE
-from minqat.quant.fake_quantize import FakeQuantize, FormatQuantizer, Quantizer, WeightQuantizer
+from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.learned import LearnedFakeQuantize, LearnedWeightQuantizer
 from minqat.quant.recipe import Recipe, matches
+from minqat.quant.weights import FormatQuantizer, Quantizer, WeightQuantizer
 
 WIDE = 16
 GROUP_AXIS = -2
+Kind: TypeAlias = tuple[Any, ...]  # of a quantizer. One of the same name and kind can take another's place
+New = TypeVar("New", bound=Quantizer)
 
 
 class _Uses:
@@ -35,14 +40,12 @@ class _Uses:
         self.outputs = {tensor.key for tensor in graph.outputs}  # an output, or the source of one's codes
         self.wide: set[object] = set()
         self.needs_one_grid = set(self.outputs)
-        consumers: dict[object, list[Role | None]] = defaultdict(list, {key: [None] for key in self.outputs})
-        for node in reversed(graph.needed()):
+        wiring = Wiring(graph)
+        for node in reversed(wiring.nodes):
             role = node.op.role or Role()
             for index, tensor in enumerate(node.inputs):
                 if tensor is None:
                     continue
-                # Windows repeat values and add zeros, so what they read is rounded, and observed, before.
-                consumers[tensor.key].append(None if node.op.name == "patches" else role)
                 if index in role.wide_inputs:
                     self.wide.add(tensor.key)
                 if index not in role.grouped_inputs:
@@ -52,17 +55,29 @@ class _Uses:
                         demand.add(tensor.key)
         # Moving commutes with rounding, so these are rounded once, after the move, and on a tighter range.
         self.only_moved = {
-            key for key, (role, *more) in consumers.items() if role and role.kind == "moves" and not more
+            tensor.key
+            for node in wiring.nodes
+            if node.op.role and node.op.role.kind == "moves" and not node.op.role.windows
+            for tensor in node.operands
+            if len(wiring.consumers(tensor)) == 1
         }
 
 
 class Placement:
-    def __init__(self, graph: Graph, recipe: Recipe, wide_scopes: Sequence[str]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        recipe: Recipe,
+        wide_scopes: Sequence[str],
+        earlier: Mapping[tuple[str, Kind | None], Quantizer],
+    ) -> None:
+        """`earlier` has the quantizers of an earlier placement, by name and kind, which keep what they have learned."""
+        self._earlier, self.kinds = earlier, dict[str, Kind]()
         self.graph, self.recipe, self.wide_scopes = graph, recipe, wide_scopes
         self.quantizers: dict[str, Quantizer] = {}
-        self.names: list[str] = []  # all that an override could match
+        self._names: list[str] = []  # all that an override could match
         self._uses, self._device = _Uses(graph), graph.inputs[0].device
-        self._has_images = any(node.op.name == "patches" for node in graph.nodes)
+        self._has_images = any(node.op.role and node.op.role.windows for node in graph.nodes)
         self._grid_of = functools.cache(lambda quantizer: quantizer.live_grid())  # a learned one is computed once
         # By the keys of the float graph:
         self._rounded_by: dict[object, FakeQuantize] = {}
@@ -76,8 +91,22 @@ class Placement:
         ]
         return self.graph.interpret(rounded, self._run)
 
+    def require_overrides_match(self) -> None:
+        for pattern in self.recipe.overrides:
+            if not any(matches(name, pattern) for name in self._names):
+                scopes = dict.fromkeys(name.rpartition(".")[0] or name for name in self._names)
+                raise MinqatError(
+                    f"The override for {pattern!r} matches nothing in the model. {suggest(pattern, scopes)}"
+                )
+
+    def _add(self, name: str, new: New) -> New:
+        settings = ("codes", "axis", "channels", "channel_axes", "format")
+        kind = self.kinds[name] = type(new), *(getattr(new, setting, None) for setting in settings)
+        self.quantizers[name] = self._earlier.get((name, kind), new)
+        return cast(New, self.quantizers[name])
+
     def _recipe_at(self, names: list[str], **defaults: Any) -> Recipe:
-        self.names += names
+        self._names += names
         return self.recipe.at(names, **defaults)
 
     def _run(self, node: Node, arguments: list[Any]) -> Sequence[Tensor]:
@@ -116,8 +145,8 @@ class Placement:
                 input_grid = self._grid_of(source) if source else None
             else:
                 quantizer = WeightQuantizer(Codes(WIDE, symmetric=True), 0)
-                input_grid = State(grid_rows(NORMALISED_SCALE, 0, -1, 1))
-            self.quantizers[name] = quantizer
+                input_grid = State(QParams(NORMALISED_SCALE, 0, -1, 1).rows())
+            quantizer = self._add(name, quantizer)
             with setting(scope=name):
                 if is_weight and role.bias is not None:
                     arguments[index], arguments[role.bias] = quantizer.forward(
@@ -132,7 +161,7 @@ class Placement:
         if codes := recipe.weight_codes():
             if recipe.weight_learned:
                 return LearnedWeightQuantizer(codes, axes, math.prod(shape[:axes]), self._device)
-            return WeightQuantizer(codes, axes)
+            return WeightQuantizer(codes, axes, math.prod(shape[:axes]))
         try:
             return FormatQuantizer(recipe.weight_codec(), shape, axes, recipe.weight_group_size)
         except MinqatError as error:
@@ -165,7 +194,7 @@ class Placement:
 
     def _round(self, x: Tensor, key: object, names: list[str], is_input: bool = False) -> Tensor:
         name, uses = names[0], self._uses
-        if is_input or key in uses.outputs:
+        if is_port := is_input or key in uses.outputs:
             recipe = self._recipe_at(names, activation_bits=self.recipe.io_bits)
         elif key in uses.wide or any(matches(each, scope) for each in names for scope in self.wide_scopes):
             recipe = self._recipe_at(names, activation_bits=WIDE)
@@ -178,11 +207,11 @@ class Placement:
         codes = Codes(recipe.activation_bits, symmetric=recipe.activation_symmetric)
         if not recipe.activation_per_channel or x.ndim < 2 or codes.bits == WIDE:
             axis, channels = (GROUP_AXIS, x.shape[GROUP_AXIS]) if key in self._grouped else (None, 1)
-            return self._apply(self._observed(name, recipe, codes, axis, channels), x, key, name)
+            return self._apply(self._observed(name, recipe, codes, axis, channels, is_port), x, key, name)
         # An integer dot product cannot mix scales, so values rounded by channel travel on one wide grid.
         carrier = self._observed(name, recipe, Codes(WIDE))
         axis = 1 if self._has_images and x.ndim == 4 else -1
-        by_channel = self._observed(f"{name}.channels", recipe, codes, axis, x.shape[axis])
+        by_channel = self._observed(f"{name}.channels", recipe, codes, axis, x.shape[axis], is_port)
         x = self._apply(by_channel, self._apply(carrier, x, key, name), None, f"{name}.channels")
         with setting(scope=name):
             return carrier.round(x)
@@ -202,8 +231,7 @@ class Placement:
         if not recipe.enabled:
             return None
         if site.fraction_bits is not None:
-            fixed = self.quantizers[name] = FakeQuantize(2.0**-site.fraction_bits, bits=WIDE)
-            return fixed
+            return self._add(name, FakeQuantize(2.0**-site.fraction_bits, bits=WIDE))
         codes = (
             Codes(WIDE, symmetric=True)
             if site.wide
@@ -212,7 +240,7 @@ class Placement:
         return self._observed(name, recipe, codes)
 
     def _observed(
-        self, name: str, recipe: Recipe, codes: Codes, axis: int | None = None, channels: int = 1
+        self, name: str, recipe: Recipe, codes: Codes, axis: int | None = None, channels: int = 1, is_port: bool = False
     ) -> FakeQuantize:
         wide = codes.bits == WIDE
         kind: Any = FakeQuantize
@@ -220,5 +248,5 @@ class Placement:
             kind = functools.partial(LearnedFakeQuantize, device=self._device)
         quantizer = kind(np.ones(channels), bits=codes.bits, symmetric=codes.symmetric, axis=axis)
         observer = recipe.new_observer(f"The tensor at {name}", axis, wide)
-        self.quantizers[name] = quantizer.attach(observer, recipe.update_every, recipe.freeze_after)
-        return quantizer
+        quantizer.spans_calibration = wide or is_port
+        return self._add(name, quantizer.attach(observer, recipe.update_every, recipe.freeze_after))

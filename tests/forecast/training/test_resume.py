@@ -93,10 +93,10 @@ def test_a_run_from_another_resumes_without_it(finished, tmp_path):
 
 
 def test_resume_keeps_the_micro_batches_that_a_failed_allocation_led_to(table, tmp_path, monkeypatch):
-    def scarce(self, graph, *arguments):
-        if len(graph.inputs[0]) > 1 and any(node.op.updates for node in graph.nodes):
+    def scarce(self, layout, *arguments):
+        if len(layout.graph.inputs[0]) > 1 and any(node.op.updates for node in layout.graph.nodes):
             raise MemoryError
-        bind(self, graph, *arguments)
+        bind(self, layout, *arguments)
 
     bind, options = Schedule.__init__, TINY | {"qat_steps": 0}
     with monkeypatch.context() as patch:

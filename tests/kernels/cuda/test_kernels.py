@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from minqat.core.op import OPS
-from minqat.integer.fixed_point import Grid
+from minqat.formats.qparams import QParams
 from minqat.integer.ops.dense import linear_constants
 from minqat.integer.ops.lstm import lstm_constants
-from minqat.ops.rounding import channel_layout
+from minqat.ops.grid import channel_layout
 from tests.support.records import GPU_OPS, assert_matches_reference
 from tests.support.samples.common import Sample, normal, sample_grid
 from tests.support.samples.integer.common import random_codes, random_grid
@@ -92,15 +92,15 @@ def integer_linear(rng, count, inputs, outputs, groups, source):
     """With the largest products too, in which a wrong sign or an overflow would show."""
     weight, out = random_weight(rng, 8, *groups, outputs, inputs), random_grid(rng, 8, 20, math.prod(groups))
     x = random_codes(rng, source, count, *groups, inputs)
-    x[0], x[1], weight.codes[..., 0, :], weight.codes[..., 1, :] = source.qmin, source.qmax, -128, 127
-    constants = linear_constants(source, weight, rng.uniform(-1, 1, (*groups, outputs)), out)
+    x[0], x[1], weight[0][..., 0, :], weight[0][..., 1, :] = source.qmin, source.qmax, -128, 127
+    constants = linear_constants(source, *weight, rng.uniform(-1, 1, (*groups, outputs)), out)
     yield "int_linear", Sample(x, grids=[source], out=out, **constants)
 
 
 def integer_lstm(rng, width, bits):
     *grids, out, cell = (random_grid(rng, each) for each in (16, bits, 16, bits, 16))
     inputs = [random_codes(rng, grid, 2, *shape) for grid, shape in zip(grids, [(3, 4 * width), [width], [width]])]
-    constants = lstm_constants(grids, random_weight(rng, bits, 4 * width, width), out, cell)
+    constants = lstm_constants(grids, *random_weight(rng, bits, 4 * width, width), out, cell)
     yield "int_lstm", Sample(*inputs, grids=grids, out=out, cell_grid=cell, **constants)
 
 
@@ -125,9 +125,9 @@ LARGER = {
     "many rows": (rows, 1_031, 32),
     "small tables": (embedding, 5_000, (24, 7, 2), 32),
     "a large table": (embedding, 700, (150_000,), 8),
-    "int8 tiles": (integer_linear, 301, 167, 70, (), Grid((0.02,), (5,), -128, 127)),
-    "grouped uint8 tiles": (integer_linear, 131, 64, 64, (3,), Grid((0.02,), (200,), 0, 255)),
-    "int8 sums beyond int32": (integer_linear, 2, 140_000, 2, (), Grid((0.02,), (-7,), -128, 127)),
+    "int8 tiles": (integer_linear, 301, 167, 70, (), QParams((0.02,), (5,), -128, 127)),
+    "grouped uint8 tiles": (integer_linear, 131, 64, 64, (3,), QParams((0.02,), (200,), 0, 255)),
+    "int8 sums beyond int32": (integer_linear, 2, 140_000, 2, (), QParams((0.02,), (-7,), -128, 127)),
     "a wide int8 LSTM": (integer_lstm, 261, 8),
     "a wide int16 LSTM": (integer_lstm, 70, 16),
 }

@@ -12,6 +12,7 @@ import minqat as mq
 from minqat.core import device
 from minqat.kernels.cuda.order import Access, group_jobs
 from minqat.kernels.cuda.program import LAUNCHERS
+from minqat.runtime.backend import Backend
 from tests.support.records import GPU_OPS
 
 
@@ -53,7 +54,7 @@ print(mq.Device.parse("auto"))
 
 
 def test_auto_takes_a_gpu_that_opens_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(device, "backend", device.Backend)
+    monkeypatch.setattr(device, "backend", Backend)
     with caplog.at_level(logging.INFO, "minqat"):
         assert device._best_device.__wrapped__() == mq.Device("cuda", 0)
     assert "auto is cuda:0" in caplog.text

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minqat.ops.rounding import PER_TENSOR, along, channel_layout
+from minqat.ops.grid import PER_TENSOR, along, channel_layout
 from tests.support.samples.common import SAMPLES, Sample, normal, sample_grid
 
 _SAMPLE_LAYOUTS = [((37,), (0, 0)), ((3, 5, 19), (1, 2)), ((4, 21), (1, 2)), ((2, 3, 32), (0, 2)), ((), (0, 0))]

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import CODE, Grid, by_group
+from minqat.formats.qparams import QParams, by_group
+from minqat.integer.fixed_point import CODE
 from minqat.integer.ops.dense import accumulator_bound, centred_weight, embedding_table
 from minqat.kernels.cpu.dense import table_layout
 from minqat.kernels.cpu.integer.requantize import (
@@ -88,7 +89,7 @@ def _linear(
 
 @launches("int_linear")
 def linear(
-    program: Program, x: Array, y: Array, *, grids: Sequence[Grid], out: Grid, weight: Array, multiplier: Array,
+    program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, weight: Array, multiplier: Array,
     shift: Array, bias: Array | None = None, weight_zero: Array | None = None,
 ) -> None:  # fmt: skip
     centred = centred_weight(weight, weight_zero)
@@ -96,7 +97,7 @@ def linear(
     requantizers = requantizer_table(out, multiplier, shift, NARROW if needs_int64(centred, bound) else bound)
     product, packed = packed_weight(centred, requantizers.dtype == np.int64)
     # The zero point moves into the bias. A sum may wrap on its way, since it ends within range.
-    start = ((0 if bias is None else bias) - by_group(grids[0].zeros) * centred.sum(-1)).astype(requantizers.dtype)
+    start = ((0 if bias is None else bias) - by_group(grids[0].zero_point) * centred.sum(-1)).astype(requantizers.dtype)
     groups, width, x = math.prod(weight.shape[:-2]), weight.shape[-2], in_pairs(program, x)
     sizes = y.size // (groups * width), groups, x.shape[-1] // 2, width, packed.size // groups
     program.add(_linear, product, x, packed, start, requantizers, y, program.scratch(_BLOCK * width, 8), *sizes)
@@ -141,10 +142,10 @@ def _mix(
 
 def _launch_mix(
     program: Program, a: Array, a_zero: int, a_each: int, b: Array, y: Array,
-    *, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array,
+    *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array,
 ) -> None:  # fmt: skip
     count, (depth, width) = math.prod(b.shape[:-2]), b.shape[-2:]
-    factors, zeros = (np.full(depth, each, np.int64) for each in (multiplier, grids[-1].zeros))
+    factors, zeros = (np.full(depth, each, np.int64) for each in (multiplier, grids[-1].zero_point))
     requantizer = group_requantizers(out, 1, np.array(1), shift)
     program.add(
         _mix, requantizer, a, a_zero, factors, b, zeros, y, count, a_each, y.size // (count * width), depth, width

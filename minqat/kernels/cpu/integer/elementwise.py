@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import CODE, Grid, interpolate, table_spacing
+from minqat.formats.qparams import QParams
+from minqat.integer.fixed_point import CODE, interpolate, table_spacing
 from minqat.kernels.cpu.integer.requantize import (
     FIELDS,
     NARROW,
@@ -70,16 +71,18 @@ def _group_walks(groups: int, *arrays: Array) -> Iterator[tuple[int, list[Any]]]
 
 
 def _launch(
-    program: Program, kernel: Kernel, requantizers: Array, grids: Sequence[Grid], factors: Any, *arrays: Array
+    program: Program, kernel: Kernel, requantizers: Array, grids: Sequence[QParams], factors: Any, *arrays: Array
 ) -> None:
-    own = np.broadcast_arrays(requantizers[:, 0], grids[0].zeros, grids[-1].zeros, *factors)[1:]
+    own = np.broadcast_arrays(requantizers[:, 0], grids[0].zero_point, grids[-1].zero_point, *factors)[1:]
     constants = np.array(np.column_stack([requantizers, *own]), requantizers.dtype, order="C")
     for group, walk in _group_walks(len(requantizers), *arrays):
         program.add(kernel, constants[group], *walk)
 
 
 @launches("int_add")
-def add(program: Program, *buffers: Array, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array) -> None:
+def add(
+    program: Program, *buffers: Array, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
+) -> None:
     *terms, y = buffers
     requantizers = group_requantizers(out, len(shift), np.ones_like(shift), shift)
     bound = sum(grid.reach * np.abs(factor) for grid, factor in zip(grids, multiplier)) + (1 << shift) + 2**15
@@ -89,7 +92,7 @@ def add(program: Program, *buffers: Array, grids: Sequence[Grid], out: Grid, mul
 
 @launches("int_multiply")
 def multiply(
-    program: Program, *buffers: Array, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array
+    program: Program, *buffers: Array, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
 ) -> None:
     requantizers = group_requantizers(out, len(shift), multiplier, shift, grids[0].reach * grids[1].reach)
     _launch(program, _multiply, requantizers, grids, [0, 0], *buffers)
@@ -108,7 +111,7 @@ def _look_up(table: Shorts, qmin: int, entries: int, x: Shorts, y: Shorts, rows:
                 y[i] = own[x[i] - qmin]
 
 
-def whole_table(table: Array, source: Grid) -> Array:
+def whole_table(table: Array, source: QParams) -> Array:
     """An entry for every code, so that the kernel need not interpolate."""
     positions = np.arange(source.qmax - source.qmin + 1)
     return interpolate(table, positions, table_spacing(table, source), np.arange(len(table))[:, None]).astype(CODE)
@@ -116,7 +119,7 @@ def whole_table(table: Array, source: Grid) -> Array:
 
 @launches("int_table")
 def look_up(
-    program: Program, x: Array, y: Array, *, grids: Sequence[Grid], out: Grid, table: Array, function: str
+    program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, table: Array, function: str
 ) -> None:
     whole = whole_table(table, grids[0])
     whole = np.ascontiguousarray(np.pad(whole, [(0, 0), (0, max(0, 256 - whole.shape[1]))]))

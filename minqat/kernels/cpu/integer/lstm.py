@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import CODE, Q12, Grid, table_spacing
+from minqat.formats.qparams import QParams
+from minqat.integer.fixed_point import CODE, Q12, table_spacing
 from minqat.integer.ops.dense import accumulator_bound, centred_weight
 from minqat.kernels.cpu.integer.dense import needs_int64, packed_weight
 from minqat.kernels.cpu.integer.requantize import FIELDS, group_requantizers, read_requantizer, requantize, shifted
@@ -75,17 +76,17 @@ def _with_rises(table: Array) -> Array:
 @launches("int_lstm")
 def lstm(
     program: Program, projected: Array, first_hidden: Array | None, first_cell: Array | None, y: Array, cell: Array,
-    *, grids: Sequence[Any], out: Grid, cell_grid: Grid, weight: Array, recurrent_multiplier: Array, multiplier: Array,
-    shift: Array, sigmoid_table: Array, tanh_table: Array, weight_zero: Array | None = None,
+    *, grids: Sequence[Any], out: QParams, cell_grid: QParams, weight: Array, recurrent_multiplier: Array,
+    multiplier: Array, shift: Array, sigmoid_table: Array, tanh_table: Array, weight_zero: Array | None = None,
 ) -> None:  # fmt: skip
     (batch, _, width), centred = y.shape, centred_weight(weight, weight_zero)
     hiddens, cells = [grids[1] or out, out], [grids[2] or cell_grid, cell_grid]
     product, packed = packed_weight(centred, any(needs_int64(centred, accumulator_bound(g, centred)) for g in hiddens))
-    starts = np.array([-grid.zeros * centred.sum(-1) for grid in hiddens]).astype(packed.dtype)
+    starts = np.array([-grid.zero_point * centred.sum(-1) for grid in hiddens]).astype(packed.dtype)
     hidden = np.zeros((batch, width + width % 2), CODE)
     for state, given, grid in ((hidden[:, :width], first_hidden, out), (cell, first_cell, cell_grid)):
-        copy(program, grid.zeros.astype(CODE) if given is None else given, state)
-    scalars = np.concatenate([grids[0].zeros, multiplier[:4], *[grid.zeros for grid in cells]])
+        copy(program, grid.zero_point.astype(CODE) if given is None else given, state)
+    scalars = np.concatenate([grids[0].zero_point, multiplier[:4], *[grid.zero_point for grid in cells]])
     factors = np.array([1, 1, *multiplier[4:]])
     requantizers = np.concatenate(
         [group_requantizers(g, 1, m, s) for g, m, s in zip((Q12, cell_grid, Q12, out), factors, shift)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import Grid
+from minqat.formats.qparams import QParams
 from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, RECIPROCAL_BITS, attention_bounds
 from minqat.kernels.cpu.integer.requantize import FIELDS, NARROW, group_requantizers, read_requantizer, requantize
 from minqat.kernels.cpu.lanes import (
@@ -66,8 +66,8 @@ def _layer_norm(
 
 @launches("int_layer_norm")
 def layer_norm(
-    program: Program, x: Array, y: Array, *, grids: Sequence[Grid], out: Grid, gain: Array, bias: Array, epsilon: Array,
-    precision: int, multiplier: Array, shift: Array,
+    program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, gain: Array, bias: Array,
+    epsilon: Array, precision: int, multiplier: Array, shift: Array,
 ) -> None:  # fmt: skip
     width = x.shape[-1]
     groups = max(gain.size // width, grids[0].groups, out.groups)
@@ -120,7 +120,7 @@ def _softmax(normalise: Routine, scoring: Longs, x: Shorts, y: Shorts, row: Item
 
 
 @launches("int_softmax")
-def softmax(program: Program, x: Array, y: Array, *, grids: Sequence[Grid], out: Grid, **scoring: Array) -> None:
+def softmax(program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, **scoring: Array) -> None:
     row = np.zeros(_padded(x.shape[-1]), np.int32)
     program.add(
         _softmax, _probabilities.compiled(row.dtype).address, _scoring(**scoring), x, y, row, x.size, x.shape[-1]
@@ -175,8 +175,8 @@ def _attention(
 
 @launches("int_attention")
 def attention(
-    program: Program, query: Array, key: Array, value: Array, y: Array, *, grids: Sequence[Grid], out: Grid, heads: int,
-    causal: bool, shared_value: bool, multiplier: Array, shift: Array, **scoring: Any,
+    program: Program, query: Array, key: Array, value: Array, y: Array, *, grids: Sequence[QParams], out: QParams,
+    heads: int, causal: bool, shared_value: bool, multiplier: Array, shift: Array, **scoring: Any,
 ) -> None:  # fmt: skip
     (batch, keys, width), value_width = key.shape, value.shape[2]
     narrow = max(attention_bounds(grids, width // heads, keys, heads)) < NARROW
@@ -184,7 +184,7 @@ def attention(
     constants = (
         _scoring(**scoring),
         group_requantizers(out, 1, multiplier, shift),
-        np.concatenate([g.zeros for g in grids]),
+        np.concatenate([g.zero_point for g in grids]),
     )
     buffers = query, key, value, y, rows, program.scratch(value_width, 8)
     sizes = batch, heads, query.shape[1], keys, rows.shape[1], width, value_width, shared_value, causal

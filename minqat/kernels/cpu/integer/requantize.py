@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from numpy.typing import ArrayLike
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import Grid, by_group
+from minqat.formats.qparams import QParams, by_group
 from minqat.kernels.cpu.lanes import Items, convert, load
 from minqat.kernels.integer_formulas import Whole, clamp
 from minqat.kernels.primitives import LANES, coerce, inline
@@ -22,13 +22,13 @@ FIELDS = 7
 NARROW = 2**31  # a bound below this fits int32
 
 
-def requantizer_table(out: Grid, multiplier: ArrayLike, shift: ArrayLike, bound: ArrayLike = NARROW) -> Array:
+def requantizer_table(out: QParams, multiplier: ArrayLike, shift: ArrayLike, bound: ArrayLike = NARROW) -> Array:
     """The requantizers, as (FIELDS, *shape), of accumulators within `bound`. Groups lie along axis -2 of the shape.
 
     In int32, the product keeps only its top 32 bits. With a shift of 33 or more that changes no result, so a
     shorter shift is lengthened, and the multiplier or the accumulator is boosted to match.
     """
-    ends = by_group(out.zeros), by_group(out.lows), out.qmax
+    ends = by_group(out.zero_point), by_group(out.lows), out.qmax
     multiplier, shift, bound, *_ = np.broadcast_arrays(multiplier, shift, bound, *ends)
     lacking = np.maximum(33 - shift, 0)
     raised = np.minimum(lacking, 31 - np.frexp(np.abs(multiplier))[1])
@@ -38,7 +38,7 @@ def requantizer_table(out: Grid, multiplier: ArrayLike, shift: ArrayLike, bound:
     return np.array(np.broadcast_arrays(0, multiplier, (1 << shift) >> 1, shift, *ends), np.int64)
 
 
-def group_requantizers(out: Grid, groups: int, multiplier: Array, shift: Array, bound: ArrayLike = NARROW) -> Array:
+def group_requantizers(out: QParams, groups: int, multiplier: Array, shift: Array, bound: ArrayLike = NARROW) -> Array:
     """(groups, FIELDS), for an op whose constants are the same within a group."""
     table = requantizer_table(out, by_group(multiplier), by_group(shift), bound)
     return np.array(np.broadcast_to(table.reshape(FIELDS, -1), (FIELDS, groups)).T, order="C")

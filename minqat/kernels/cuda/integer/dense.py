@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import Grid, by_group
+from minqat.formats.qparams import QParams, by_group
 from minqat.integer.ops.dense import centred_weight, embedding_table
 from minqat.kernels.cuda.dense import table_edges
 from minqat.kernels.cuda.integer.requantize import own_field, requantize, requantizer_at, requantizer_table, shifted
@@ -35,12 +35,12 @@ _HEIGHT, _WIDTH, _WORDS = 128, 32, 8  # of a tile, and its depth in words of fou
 _PANEL_ROW = _HEIGHT + QUAD
 
 
-def byte_centre(grid: Grid) -> int:
+def byte_centre(grid: QParams) -> int:
     """Less this, the codes of a grid of up to 8 bits are int8."""
     return grid.qmin + 128
 
 
-def fits_dp4a(centred: Array, *grids: Grid) -> bool:
+def fits_dp4a(centred: Array, *grids: QParams) -> bool:
     """Whether both sides are int8, and no sum of their products can overflow int32."""
     narrow = all(grid.bits <= 8 for grid in grids) and centred.min() >= -128 and centred.max() <= 127
     return bool(narrow and centred.shape[-1] < 2**17)
@@ -127,13 +127,13 @@ def _int_linear_wide(
 
 @launches("int_linear")
 def linear(
-    program: Program, x: DeviceArray, y: DeviceArray, *, grids: Sequence[Grid], out: Grid, weight: Array,
+    program: Program, x: DeviceArray, y: DeviceArray, *, grids: Sequence[QParams], out: QParams, weight: Array,
     multiplier: Array, shift: Array, bias: Array | None = None, weight_zero: Array | None = None,
 ) -> None:  # fmt: skip
     centred, (outputs, inputs) = centred_weight(weight, weight_zero), weight.shape[-2:]
     groups, narrow = math.prod(weight.shape[:-2]), fits_dp4a(centred, grids[0])
     centre, rows = byte_centre(grids[0]) if narrow else 0, y.size // (groups * outputs)
-    start = (0 if bias is None else bias) + (centre - by_group(grids[0].zeros)) * centred.sum(-1)
+    start = (0 if bias is None else bias) + (centre - by_group(grids[0].zero_point)) * centred.sum(-1)
     words, requantizers = by_term(centred, narrow), requantizer_table(out, multiplier, shift, start)
     if narrow:
         words, requantizers = _padded(_padded(words, -2, _WORDS), -1, _WIDTH), _padded(requantizers, -2, _WIDTH)
@@ -181,9 +181,9 @@ def _int_mix(
 
 def _add_mix(
     program: Program, a: DeviceArray | None, b: DeviceArray, y: DeviceArray, depth: int, width: int,
-    *, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array,
+    *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array,
 ) -> None:  # fmt: skip
-    terms = np.column_stack([np.full(depth, each, np.int64) for each in (multiplier, grids[-1].zeros)])
+    terms = np.column_stack([np.full(depth, each, np.int64) for each in (multiplier, grids[-1].zero_point)])
     constants = program.constant(terms), program.constant(requantizer_table(out, 1, shift))
     sizes = y.size // width, y.size * depth // b.size, depth, width
     program.spread(_int_mix, y.size, a, b, *constants, y, grids[0].zero_point[0], *sizes)

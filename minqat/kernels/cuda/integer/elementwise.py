@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import Grid, by_group, table_spacing
+from minqat.formats.qparams import QParams, by_group
+from minqat.integer.fixed_point import table_spacing
 from minqat.kernels.cuda.elementwise import repeated
 from minqat.kernels.cuda.integer.requantize import (
     look_up,
@@ -62,13 +63,13 @@ def _groups_and_width(y: DeviceArray, groups: int) -> tuple[int, int]:
 
 
 def _add_binary(
-    program: Program, kernel: Kernel, buffers: Sequence[DeviceArray], grids: Sequence[Grid], out: Grid,
+    program: Program, kernel: Kernel, buffers: Sequence[DeviceArray], grids: Sequence[QParams], out: QParams,
     shift: Array, multipliers: Sequence[Array],
 ) -> None:  # fmt: skip
     *terms, y = buffers
     first, *others = map(by_group, multipliers)
     requantizers = requantizer_table(
-        out, first, by_group(shift), by_group(grids[0].zeros), by_group(grids[-1].zeros), *others
+        out, first, by_group(shift), by_group(grids[0].zero_point), by_group(grids[-1].zero_point), *others
     )
     whole, sizes = [repeated(program, term, y) for term in terms], (y.size, *_groups_and_width(y, len(shift)))
     program.spread(kernel, y.size, whole[0], whole[-1], program.constant(requantizers), y, *sizes, each=QUAD)
@@ -76,14 +77,14 @@ def _add_binary(
 
 @launches("int_add")
 def add(
-    program: Program, *buffers: DeviceArray, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array
+    program: Program, *buffers: DeviceArray, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
 ) -> None:
     _add_binary(program, _ADD, buffers, grids, out, shift, list(multiplier))
 
 
 @launches("int_multiply")
 def multiply(
-    program: Program, *buffers: DeviceArray, grids: Sequence[Grid], out: Grid, multiplier: Array, shift: Array
+    program: Program, *buffers: DeviceArray, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
 ) -> None:
     _add_binary(program, _MULTIPLY, buffers, grids, out, shift, [multiplier])
 
@@ -100,7 +101,14 @@ def _int_table(
 
 @launches("int_table")
 def apply_table(
-    program: Program, x: DeviceArray, y: DeviceArray, *, grids: Sequence[Grid], out: Grid, table: Array, function: str
+    program: Program,
+    x: DeviceArray,
+    y: DeviceArray,
+    *,
+    grids: Sequence[QParams],
+    out: QParams,
+    table: Array,
+    function: str,
 ) -> None:
     rows, spacing = padded_table(program, table), table_spacing(table, grids[0])
     sizes = rows.shape[1], grids[0].qmin, spacing, y.size, *_groups_and_width(y, len(table))

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import Q12, Grid, table_spacing
+from minqat.formats.qparams import QParams
+from minqat.integer.fixed_point import Q12, table_spacing
 from minqat.integer.ops.dense import centred_weight
 from minqat.kernels.cuda.integer.dense import by_term, byte_centre, fits_dp4a
 from minqat.kernels.cuda.integer.requantize import (
@@ -93,7 +94,7 @@ def _int_lstm(
 @launches("int_lstm")
 def lstm(
     program: Program, projected: DeviceArray, hidden: DeviceArray | None, cell: DeviceArray | None, y: DeviceArray,
-    last_cell: DeviceArray, *, grids: Sequence[Any], out: Grid, cell_grid: Grid, weight: Array,
+    last_cell: DeviceArray, *, grids: Sequence[Any], out: QParams, cell_grid: QParams, weight: Array,
     recurrent_multiplier: Array, multiplier: Array, shift: Array, sigmoid_table: Array, tanh_table: Array,
     weight_zero: Array | None = None,
 ) -> None:  # fmt: skip

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import CODE, Grid, by_group
+from minqat.formats.qparams import QParams, by_group
+from minqat.integer.fixed_point import CODE
 from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, RECIPROCAL_BITS
 from minqat.kernels.cuda.integer.requantize import (
     look_up,
@@ -45,8 +46,8 @@ def _int_layer_norm(
 
 @launches("int_layer_norm")
 def layer_norm(
-    program: Program, x: DeviceArray, y: DeviceArray, *, grids: Sequence[Grid], out: Grid, gain: Array, bias: Array,
-    epsilon: Array, precision: int, multiplier: Array, shift: Array,
+    program: Program, x: DeviceArray, y: DeviceArray, *, grids: Sequence[QParams], out: QParams, gain: Array,
+    bias: Array, epsilon: Array, precision: int, multiplier: Array, shift: Array,
 ) -> None:  # fmt: skip
     width = x.shape[-1]
     groups = max(gain.size // width, grids[0].groups, out.groups)
@@ -94,7 +95,7 @@ def _int_softmax(
 
 
 @launches("int_softmax")
-def softmax(program: Program, x: DeviceArray, y: DeviceArray, *, grids: object, out: Grid, **scoring: Array) -> None:
+def softmax(program: Program, x: DeviceArray, y: DeviceArray, *, grids: object, out: QParams, **scoring: Array) -> None:
     scores, width = program.scratch(x.size, np.int64), x.shape[-1]
     add_rows(program, _int_softmax, x.size // width, width, x, scores, y, *_scoring(program, **scoring))
 
@@ -140,8 +141,8 @@ def _int_mix_values(
 @launches("int_attention")
 def attention(
     program: Program, query: DeviceArray, key: DeviceArray, value: DeviceArray, y: DeviceArray, *,
-    grids: Sequence[Grid], out: Grid, heads: int, causal: bool, shared_value: bool, multiplier: Array, shift: Array,
-    **scoring: Array,
+    grids: Sequence[QParams], out: QParams, heads: int, causal: bool, shared_value: bool, multiplier: Array,
+    shift: Array, **scoring: Array,
 ) -> None:  # fmt: skip
     (batch, queries, width), keys, zeros = query.shape, key.shape[1], [grid.zero_point[0] for grid in grids]
     rows = batch * queries * heads

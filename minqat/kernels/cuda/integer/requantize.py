@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minqat.core.op import Array
-from minqat.integer.fixed_point import Grid, by_group
+from minqat.formats.qparams import QParams, by_group
 from minqat.kernels.cuda.intrinsics import offset
 from minqat.kernels.cuda.kernel import Ints, Longs
 from minqat.kernels.cuda.memory import DeviceArray
@@ -17,10 +17,10 @@ from minqat.kernels.primitives import inline
 _FIELDS = 8  # the multiplier, the shift, the zero point, the lowest and highest code, and three for the op's own use
 
 
-def requantizer_table(out: Grid, multiplier: ArrayLike, shift: ArrayLike, *own: ArrayLike) -> Array:
+def requantizer_table(out: QParams, multiplier: ArrayLike, shift: ArrayLike, *own: ArrayLike) -> Array:
     """A requantizer for each entry of these arrays, whose groups lie along axis -2."""
     unused = [0] * (3 - len(own))
-    fields = multiplier, shift, by_group(out.zeros), by_group(out.lows), out.qmax, *own, *unused
+    fields = multiplier, shift, by_group(out.zero_point), by_group(out.lows), out.qmax, *own, *unused
     return np.stack(np.broadcast_arrays(*fields), -1).astype(np.int64)
 
 

@@ -4,22 +4,18 @@ import math
 
 import numpy as np
 
-from minqat.integer.ops.dense import (
-    Weight,
-    embedding_constants,
-    linear_constants,
-    scaling_constants,
-    weighted_sum_constants,
-)
+from minqat.formats.qparams import QParams
+from minqat.integer.ops.dense import embedding_constants, linear_constants, scaling_constants, weighted_sum_constants
 from tests.support.samples.common import SAMPLES, Sample
 from tests.support.samples.integer.common import random_codes, random_grid
 
 
-def random_weight(rng, bits: int, *shape: int, affine: bool = False) -> Weight:
+def random_weight(rng, bits, *shape, affine=False):
+    """Codes, and their grid."""
     limit = 2 ** (bits - 1) - 1
     scale = rng.uniform(0.5, 2, shape[:-1]) / limit / math.sqrt(shape[-1])
     zero_point = rng.integers(-limit, limit + 1, shape[:-1]) * affine
-    return Weight(rng.integers(-limit, limit + 1, shape), scale, zero_point)
+    return rng.integers(-limit, limit + 1, shape), QParams(scale, zero_point, -limit, limit)
 
 
 def _linear_samples(rng):
@@ -34,7 +30,7 @@ def _linear_samples(rng):
         weight = random_weight(rng, bits[1], *groups, outputs, inputs, affine=case % 3 == 0)
         bias = None if case == 3 else rng.uniform(-1, 1, (*groups, outputs)) * 0.01 ** (sum(bits[:2]) > 24)
         x = random_codes(rng, source, *rows, *groups, inputs)
-        yield Sample(x, grids=[source], out=out, **linear_constants(source, weight, bias, out))
+        yield Sample(x, grids=[source], out=out, **linear_constants(source, *weight, bias, out))
 
 
 SAMPLES["int_linear"] = _linear_samples
@@ -44,7 +40,7 @@ def _embedding_samples(rng):
     for sizes, shape in (((5,), (3, 7)), ((2, 5, 3), (3, 7, 3))):
         out, weight = random_grid(rng, 8, 0.5), random_weight(rng, 4, sum(sizes), 19, affine=len(sizes) > 1)
         indices = rng.integers(-1, np.add(sizes, 1), shape, np.int32)
-        yield Sample(indices, grids=[None], out=out, sizes=sizes, **embedding_constants(weight, out))
+        yield Sample(indices, grids=[None], out=out, sizes=sizes, **embedding_constants(*weight, out))
 
 
 SAMPLES["int_embedding"] = _embedding_samples
@@ -63,7 +59,7 @@ SAMPLES["int_weighted_sum"] = _weighted_sum_samples
 def _matmul_samples(rng):
     for bits in (8, 16):
         left, right, out = random_grid(rng, bits), random_grid(rng, bits), random_grid(rng, bits, 40)
-        constants = scaling_constants(left.scales * right.scales, 5 * left.reach * right.reach, out)
+        constants = scaling_constants(left.scale * right.scale, 5 * left.reach * right.reach, out)
         yield Sample(
             random_codes(rng, left, 2, 3, 7, 5),
             random_codes(rng, right, 2, 3, 5, 19),
@@ -79,7 +75,7 @@ SAMPLES["int_matmul"] = _matmul_samples
 def _sum_samples(rng):
     for axis, bits in ((1, 8), (2, 16)):
         source, out = random_grid(rng, bits), random_grid(rng, bits, 20)
-        constants = scaling_constants(source.scales, 19 * source.reach, out)
+        constants = scaling_constants(source.scale, 19 * source.reach, out)
         yield Sample(random_codes(rng, source, 3, 5, 19), grids=[source], out=out, axis=axis, **constants)
 
 

@@ -13,7 +13,7 @@ def _samples(rng):
         shapes = (batch, steps, 4 * width), (batch, width), (batch, width)
         inputs = [None if grid is None else random_codes(rng, grid, *shape) for grid, shape in zip(grids, shapes)]
         weight = random_weight(rng, bits, 4 * width, width, affine=bits != 8)
-        yield Sample(*inputs, grids=grids, out=out, cell_grid=cell, **lstm_constants(grids, weight, out, cell))
+        yield Sample(*inputs, grids=grids, out=out, cell_grid=cell, **lstm_constants(grids, *weight, out, cell))
 
 
 SAMPLES["int_lstm"] = _samples

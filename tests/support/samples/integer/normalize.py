@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
+from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import Q15
-from minqat.integer.ops.dense import Weight
 from minqat.integer.ops.normalize import (
     attention_constants,
     layer_norm_constants,
@@ -18,10 +16,10 @@ from tests.support.samples.integer.common import random_codes, random_grid
 def _layer_norm_samples(rng):
     for bits, ending, groups in ((8, (19,), 1), (16, (3, 37), 3), (2, (2,), 1), (16, (1,), 1), (8, (32,), 5)):
         source, out = random_grid(rng, bits, groups=groups), random_grid(rng, max(4, bits), groups=groups)
-        gain = Weight(rng.integers(-32767, 32768, ending), np.array([1 / 20000]), np.zeros(1))
+        gain = rng.integers(-32767, 32768, ending), QParams(1 / 20000, 0, -32767, 32767)
         x = random_codes(rng, source, 2, 5, *ending)
         x[0, 0], x[0, 1] = 1, x[0, 1] % 2  # no variance, and nearly none
-        constants = layer_norm_constants(source, gain, rng.uniform(-1, 1, ending), 1e-5, out)
+        constants = layer_norm_constants(source, *gain, rng.uniform(-1, 1, ending), 1e-5, out)
         yield Sample(x, grids=[source], out=out, **constants)
 
 
@@ -35,7 +33,7 @@ def _softmax_samples(rng):
             random_codes(rng, source, 5, width),
             grids=[source],
             out=Q15,
-            **softmax_constants(source.scales, 2 * source.reach),
+            **softmax_constants(source.scale, 2 * source.reach),
         )
 
 

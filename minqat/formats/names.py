@@ -1,0 +1,44 @@
+"""Every format, by name."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from minqat.core.errors import MinqatError
+from minqat.formats.floats import FloatFormat
+from minqat.formats.format import Format
+from minqat.formats.ggml import BlockFormat
+from minqat.formats.integers import integer_format
+from minqat.ops.blocks import BLOCK_FORMATS
+
+_FORMATS: list[Format] = [
+    *(BlockFormat(name, layout.bits, layout) for name, layout in BLOCK_FORMATS.items()),
+    FloatFormat("f32", 32, "F32"),
+    FloatFormat("f16", 16, "F16"),
+    FloatFormat("bf16", 16, "BF16"),
+    FloatFormat("f8_e4m3", 8, "F8_E4M3"),
+    FloatFormat("f8_e5m2", 8, "F8_E5M2"),
+    *(integer_format(bits, signed, symmetric=signed) for signed in (True, False) for bits in range(2, 17)),
+]
+FORMATS = {each.name: each for each in _FORMATS}
+FORMAT_NAMES = "int2 to int16, uint2 to uint16, f32, f16, bf16, f8_e4m3, f8_e5m2, q4_0, q4_1, q5_0, q5_1 and q8_0"
+
+
+def find_format(name: Any) -> Format:
+    """A format by its name in any case, or as other libraries spell it: float16, fp16, e4m3, float8_e4m3fn."""
+    plain = re.sub("float|fp", "f", str(name).strip().lower()).replace("e4m3fn", "e4m3")
+    if found := FORMATS.get(plain) or FORMATS.get(f"f8_{plain}"):
+        return found
+    raise MinqatError(f"There is no format {name!r}. The formats are {FORMAT_NAMES}.")
+
+
+def chosen_format(format: str | None, bits: int, symmetric: bool, signed: bool = True) -> Format:
+    """The format that is named, or else the integers that are described."""
+    if format is None:
+        if isinstance(bits, str):
+            raise MinqatError(f"To name a format, write format={bits!r}.")
+        return integer_format(bits, signed, symmetric)
+    if (bits, symmetric, signed) != (8, True, True):
+        raise MinqatError("A format settles the bits, the symmetry and the sign. Give it or them, not both.")
+    return find_format(format)

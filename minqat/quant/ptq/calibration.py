@@ -1,0 +1,102 @@
+"""`calibrate`: set the ranges of a prepared model from a few batches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from minqat.core.errors import MinqatError, require_type
+from minqat.core.reports import Summaries
+from minqat.quant.fake_quantize import FakeQuantize
+from minqat.quant.learned import LearnedWeightQuantizer
+from minqat.quant.observers.seen import combined
+from minqat.quant.prepare import Batch, Prepared, as_inputs, evaluating
+from minqat.runtime.plan import Plan
+
+# A moving average is of each batch's ends, and those of a few samples fall far short of the range. So small batches
+# are joined into groups of at least this many.
+_GROUP = 32
+
+
+def calibrate(
+    model: Prepared,
+    batches: Iterable[Batch],
+    *,
+    threads: int | None = None,
+    max_memory: int | str | None = None,
+    mpi: bool = False,
+) -> None:
+    """Set every activation's range afresh from the first `recipe.calibration_batches` batches.
+
+    They run in float with dropout off, and count equally, once those of under 32 samples are joined. Arrays past the
+    model's inputs, such as labels, are ignored. If a batch is refused, the model stays as it was. The options are those
+    of `Plan`.
+    """
+    if not isinstance(model, Prepared):
+        raise MinqatError("Only a prepared model can be calibrated. Call prepare(model, example) first.")
+    batches = [batches] if hasattr(batches, "__array__") else batches
+    require_type(batches, Iterable, "calibrate takes a batch or a list of batches")
+    run, inputs = Plan(model, threads=threads, max_memory=max_memory, mpi=mpi), len(model.graph.inputs)
+    gatherers, samples, before = [_Gatherer(quantizer) for quantizer in model.observed()], 0, model.state_dict()
+    try:
+        with _recording(model):
+            is_empty = True
+            for batch in itertools.islice(batches, model.recipe.calibration_batches):
+                arrays = model.flat_inputs(as_inputs(batch))[:inputs]
+                run(*arrays)
+                samples, is_empty = samples + len(arrays[0]), False
+                for gatherer in gatherers:
+                    gatherer.end_batch(ends_group=samples >= _GROUP)
+                samples = 0 if samples >= _GROUP else samples
+            if is_empty:
+                raise MinqatError("There were no batches to calibrate on.")
+            for gatherer in gatherers:
+                gatherer.finish()
+            for quantizer in model.learned_weights():
+                assert quantizer.recorded
+                quantizer.restart(*quantizer.recorded[0])
+    except BaseException:
+        model.load_state_dict(before)
+        raise
+
+
+@contextmanager
+def _recording(model: Prepared) -> Iterator[None]:
+    """The model runs in float, and its quantizers only write down what they see."""
+    recorders: list[FakeQuantize | LearnedWeightQuantizer] = [*model.observed(), *model.learned_weights()]
+    switches = [(quantizer, quantizer.quantizing) for quantizer in model.quantizers.values()]
+    with evaluating(model):
+        try:
+            model.quantizing = False
+            for recorder in recorders:
+                recorder.recorded = []
+                recorder._set_switches()
+            yield
+        finally:
+            for recorder in recorders:
+                recorder.recorded = None
+            for quantizer, on in switches:
+                quantizer.quantizing = on
+
+
+class _Gatherer:
+    """Feeds a fresh observer with one quantizer's groups of batches."""
+
+    def __init__(self, quantizer: FakeQuantize) -> None:
+        assert quantizer.observer is not None
+        self._quantizer, self._seen = quantizer, quantizer.observer.fresh()
+        self._last_group: list[Summaries] = []  # held back, because samples that are left over will join it
+
+    def end_batch(self, ends_group: bool) -> None:
+        recorded = self._quantizer.recorded
+        assert recorded
+        recorded[:] = [combined(recorded)]
+        if ends_group and not self._quantizer.spans_calibration:
+            if self._last_group:
+                self._seen.update(self._last_group, equally=True)
+            self._last_group = [recorded.pop()]
+
+    def finish(self) -> None:
+        self._seen.update([*self._last_group, *(self._quantizer.recorded or ())], equally=True)
+        self._quantizer.restart(self._seen)
