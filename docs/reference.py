@@ -23,7 +23,7 @@ MEMBERS = {
     "DynamicModel": "nbytes save_state load_state",
     "FakeQuantize": "from_observer int8 uint8 scale zero_point set_grid observer is_calibrated quantizing observing",
     "IntegerModel": "inputs __call__ forecast trace quantize_inputs about device nbytes to save",
-    "Plan": "__call__ split nbytes release",
+    "Plan": "__call__ split nbytes release recapture",
     "Prepared": "model recipe quantizers graph is_calibrated quantizing observing",
     "QuantizedTensor": "codes scale zero_point dequantize T nbytes compression_ratio save load",
     "Tensor": "shape dtype ndim size device requires_grad grad backward numpy item assign detach to reshape transpose "

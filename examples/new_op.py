@@ -22,6 +22,7 @@ from minqat.integer.rules import rule
 from minqat.kernels.cpu.lanes import Floats, load, store
 from minqat.kernels.cpu.program import Kernel, launches
 from minqat.kernels.primitives import LANES, absolute
+from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import like_first
 from minqat.ops.elementwise import UNARY
 
@@ -39,6 +40,7 @@ define(
     softsign,
     infer=like_first,
     gradient=lambda node, g: [call("softsign_backward", g, node[0])],
+    batch_axis=by_sample(0),
     role=Role("rounds"),
 )
 define(
