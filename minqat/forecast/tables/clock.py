@@ -76,13 +76,14 @@ class Clock:
     def _seconds(self) -> float:
         return self.step * {"number": np.nan, "second": 1, "business day": 1.4 * DAY, "month": 30.44 * DAY}[self.unit]
 
+    def seasons(self) -> list[int]:
+        """The steps in each natural cycle that holds a whole number of them, shortest first."""
+        cycles = [cycle / self._seconds() for cycle in (DAY, 7 * DAY, 365.25 * DAY) if self.unit != "number"]
+        return [round(steps) for steps in cycles if round(steps) >= 2 and abs(steps / round(steps) - 1) < 0.01]
+
     def season(self, lookback: int, horizon: int) -> int:
         """The steps in the shortest natural cycle that the lookback holds, or else the horizon."""
-        for cycle in (DAY, 7 * DAY, 365.25 * DAY) if self.unit != "number" else ():
-            steps = cycle / self._seconds()
-            if 2 <= round(steps) <= lookback and abs(steps / round(steps) - 1) < 0.01:
-                return round(steps)
-        return min(lookback, horizon)
+        return next((steps for steps in self.seasons() if steps <= lookback), min(lookback, horizon))
 
     def calendar(self, training_times: Array) -> list[str]:
         """The calendar inputs that change at this step, and whose cycle training sees at least twice."""
