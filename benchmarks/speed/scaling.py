@@ -20,7 +20,11 @@ def _step(batch=64, **sizes):
     arrays, tuned = reference_batch(model, batch), prepared(model)
     step = mq.nn.TrainStep(quantile_loss(tuned), mq.nn.Adam(tuned.parameters(), clip_norm=1.0), threads=1)
     step(*arrays)
-    return lambda: step(*arrays), gigaflops(model, arrays), sum(each.nbytes for each in step._schedules.values())
+    return (
+        lambda: step(*arrays),
+        gigaflops(model, arrays),
+        sum(each.nbytes for each in step._planned.schedules.values()),
+    )
 
 
 def _cutting(series, rows):

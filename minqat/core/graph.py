@@ -19,6 +19,10 @@ from minqat.core.tensor import Tensor, call_all
 Value = TypeVar("Value")
 
 
+class KeptTensorError(MinqatError):
+    tensor: Tensor
+
+
 class Graph:
     """A function of tensors, as data. Calling it runs its ops again, at any batch size."""
 
@@ -29,6 +33,7 @@ class Graph:
         self.output_nesting: Nesting = None
         self.reports: list[Report] = []
         self.report_counts: Counter[int] = Counter()  # by the listener's id, while the graph is being captured
+        self.reads: list[tuple[str, Callable[[], object]]] = []  # see `depends_on`
         self.batched = {tensor.key for tensor in (*inputs, MICRO_BATCH)}  # what depends on the batch
         self.began = tick()
         self._uses_of_name: Counter[str] = Counter()
@@ -150,10 +155,12 @@ def _require_replayable(graph: Graph) -> None:
     for node in graph.nodes:
         for tensor in node.operands:
             if tensor.data is None and tensor.key not in made:
-                raise MinqatError(
+                error = KeptTensorError(
                     f"{node.name} reads a tensor that was kept from an earlier call. A captured function carries "
                     "nothing from one call to the next: return the value, and pass it in again as an input."
                 )
+                error.tensor = tensor
+                raise error
             if tensor.changed > node.clock:
                 raise MinqatError(
                     f"The function changes a weight or a switch after {node.name} has read it, as train(), eval() "

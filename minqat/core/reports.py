@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -37,6 +37,12 @@ def report(listener: Listener, *summaries: Tensor) -> None:
     else:
         context.graph.reports.append(Report(listener, summaries))
         context.graph.report_counts[id(listener)] += 1
+
+
+def depends_on(what: str, read: Callable[[], object]) -> None:
+    """Say that Python has just looked at such state. A graph being captured holds only while `read` gives the same."""
+    if context.graph is not None:
+        context.graph.reads.append((what, read))
 
 
 class Seed(State):

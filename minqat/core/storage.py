@@ -27,7 +27,8 @@ class Storage:
     key: object  # names the value in tapes and graphs, and is shared with the twin that its node holds
     fits_any_device = False  # true of a `State`
     created = 0  # the clock when it was made from values
-    changed = 0  # and at its last change in place
+    changed = 0  # at its last change in place
+    written = 0  # and when it was last set, if only to what it was
     grad: Tensor | None
     node: Node | None
 
@@ -60,7 +61,9 @@ class Storage:
 
     def numpy(self) -> Array:
         """A copy of the values."""
-        if self.data is None or context.graph is not None:
+        if self.data is None and context.graph is None:
+            raise MinqatError("This tensor was put aside while a plan was captured, and has no values. Return it.")
+        if context.graph is not None:
             raise MinqatError(
                 "A tensor's value was read while a graph was being captured. A graph is replayed on other "
                 "values, so the code may not branch on one or take it out of the tensor."
@@ -90,7 +93,7 @@ class Storage:
 
     def touch(self) -> None:
         """Note a change in place, so that a backward pass which needs the old values is refused."""
-        self.changed = tick()
+        self.changed = self.written = tick()
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -124,9 +127,8 @@ class Storage:
 
     def __getstate__(self) -> dict[str, Any]:
         """A deep copy or a pickle has the values and no history. Another process has another clock, too."""
-        state = {
-            name: value for name, value in vars(self).items() if name not in ("node", "grad", "created", "changed")
-        }
+        history = "node", "grad", "created", "changed", "written"
+        state = {name: value for name, value in vars(self).items() if name not in history}
         return state | {"data": None if self.data is None else self.device.memory.read(self.data)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

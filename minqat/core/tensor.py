@@ -15,7 +15,7 @@ from minqat.core.errors import MinqatError, as_array
 from minqat.core.op import OPS, Spec
 from minqat.core.shapes import Axes, checked_axes, checked_axis, infer_outputs, new_shape, slices_of
 from minqat.core.storage import Storage, upload
-from minqat.core.tape import Node, context, no_grad
+from minqat.core.tape import Node, context, no_grad, tick
 
 Operand: TypeAlias = "Tensor | ArrayLike"
 
@@ -172,3 +172,9 @@ class State(Tensor):
     def __init__(self, values: ArrayLike, dtype: DTypeLike = np.float32) -> None:
         data = np.array(as_array(values, "A constant"), dtype, order="C")
         Storage.__init__(self, data, Spec(data.shape, data.dtype), NUMPY)
+
+    def switch(self, value: float) -> None:
+        """`assign`, where the value that it has already is no change."""
+        if (self.data != np.asarray(value, self.dtype)).any():
+            self.assign(value)
+        self.written = tick()

@@ -13,6 +13,7 @@ from types import CellType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from minqat.nn.members import held_by
+from minqat.runtime.plan import Plan
 
 if TYPE_CHECKING:
     from minqat.nn.module import Module
@@ -29,7 +30,7 @@ def deep_copy(module: Copied, memo: dict[Any, Any]) -> Copied:
         modules = module.named_modules().values()
         parts.update(map(id, (*modules, *module._tensors().values())))
         for each in modules:
-            for _, held in held_by(each, (FunctionType, MethodType, functools.partial)):
+            for _, held in held_by(each, (FunctionType, MethodType, functools.partial, Plan)):
                 _refers_to(held, parts, functions, set())
     functions = list({id(each): each for each in functions if id(each) not in memo}.values())
 
@@ -66,6 +67,8 @@ def _refers_to(value: Any, parts: set[int], functions: list[FunctionType], seen:
         inner = [value.__self__]
     elif isinstance(value, functools.partial):
         inner = value.func, value.args, value.keywords
+    elif isinstance(value, Plan):
+        inner = [value._function]
     elif isinstance(value, list | tuple | dict):
         inner = value.values() if isinstance(value, dict) else value
     found = [each for each in inner if _refers_to(each, parts, functions, seen | {id(value)})]

@@ -45,7 +45,7 @@ class Dropout(Module):
         return y
 
     def _set_switches(self) -> None:
-        self._live_rate.assign(self._rate if self.training else 0)
+        self._live_rate.switch(self._rate if self.training else 0)
         self._stream.advancing = self.training
 
     def _extra_state(self) -> dict[str, Array]:

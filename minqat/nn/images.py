@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError, require_positive
 from minqat.core.op import Array
-from minqat.core.reports import Summaries, report
+from minqat.core.reports import Summaries, depends_on, report
 from minqat.core.tensor import State, Tensor, call, call_all
 from minqat.nn.layers import require_weights_fit, uniform_parameter
 from minqat.nn.module import Module, Parameter
@@ -124,6 +125,10 @@ class BatchNorm(Module):
     def forward(self, x: Tensor) -> Tensor:
         inputs = x, self.weight, self.bias, self._running, self._training
         y, moments = call_all("batch_norm", *inputs, epsilon=self.epsilon)
+        if x.size < 2 * len(self.weight):
+            depends_on("the mode of a BatchNorm", functools.partial(getattr, self, "training"))
+            if self.training:
+                raise MinqatError("BatchNorm cannot train on one value a channel. Use a larger batch, or call eval().")
         report(self, moments, State(x.size // len(self.weight)))
         return y
 
@@ -137,15 +142,13 @@ class BatchNorm(Module):
 
     def _follow(self, moments: Array, count: Array) -> None:
         mean, variance = moments
-        if count < 2:
-            raise MinqatError("BatchNorm cannot train on one value a channel. Use a larger batch, or call eval().")
         if not np.isfinite(moments).all():
             raise MinqatError("The input of BatchNorm holds NaN or infinity. Its statistics were not changed.")
         unbiased = np.stack([mean, variance * count / (count - 1)])
         self._running.data += self.momentum * (unbiased - self._running.data)
 
     def _set_switches(self) -> None:
-        self._training.assign(self.training)
+        self._training.switch(self.training)
 
     def _extra_state(self) -> dict[str, Array]:
         return dict(zip(("running_mean", "running_var"), self._running.data))

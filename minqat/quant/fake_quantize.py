@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from minqat.core.errors import MinqatError, require_positive, require_type
 from minqat.core.op import Array
-from minqat.core.reports import Summaries, report
+from minqat.core.reports import Summaries, depends_on, report
 from minqat.core.tensor import State, Tensor, call
 from minqat.formats.codes import Codes
 from minqat.formats.qparams import QParams
@@ -161,7 +161,11 @@ class FakeQuantize(Module):
 
     @property
     def qparams(self) -> QParams:
+        depends_on("a quantizer's grid", self._grid_bytes)
         return QParams.from_rows(self.grid.data)
+
+    def _grid_bytes(self) -> bytes:
+        return self.grid.data.tobytes()
 
     @property
     def channels(self) -> int:
@@ -199,7 +203,7 @@ class FakeQuantize(Module):
         self._set_switches()
 
     def _set_switches(self) -> None:
-        self._due.assign(self.listening)
+        self._due.switch(self.listening)
 
     def _extra_state(self) -> dict[str, Array]:
         rows, observed = GridRows(*self.grid.data), self.observer.state_dict(self.channels) if self.observer else {}

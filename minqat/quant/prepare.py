@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from minqat.core.device import Device
 from minqat.core.errors import MinqatError, as_array, require_type
 from minqat.core.graph import Graph, capture, replay_node
 from minqat.core.nesting import Nesting, flatten, nest
 from minqat.core.op import Array, Spec
-from minqat.core.reports import Listener
+from minqat.core.reports import Listener, depends_on
 from minqat.core.rewrite import subgraph
 from minqat.core.storage import held_as
 from minqat.core.tape import no_grad, setting
 from minqat.core.tensor import State, Tensor
 from minqat.nn.dropout import with_new_mask
 from minqat.nn.members import joined
-from minqat.nn.module import Module
+from minqat.nn.module import Module, Parameter
 from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.learned import LearnedFakeQuantize, LearnedWeightQuantizer
 from minqat.quant.passes.folding import fold_batch_norms
@@ -32,6 +36,8 @@ from minqat.quant.weights import Quantizer
 from minqat.runtime.agreement import disagreement
 from minqat.runtime.guards import Guards
 from minqat.runtime.tracer import captured_again, guards_for
+
+log = logging.getLogger("minqat")
 
 Batch: TypeAlias = Any  # an array or a tensor, or a tuple of them for a model with several inputs
 # Odd sizes for the batch axis of a graph, so that it is not mistaken for another axis or broadcast against one.
@@ -79,8 +85,10 @@ class Prepared(Module):
         self._watch()
 
     def forward(self, *inputs: Any) -> Any:
-        if self.quantizing and not self.is_calibrated:
-            raise MinqatError("The prepared model has no ranges yet. Call calibrate(model, batches) first.")
+        if not self.is_calibrated:
+            depends_on("whether the prepared model quantizes", functools.partial(getattr, self, "quantizing"))
+            if self.quantizing:
+                raise MinqatError("The prepared model has no ranges yet. Call calibrate(model, batches) first.")
         tensors = [self._as_tensor(x) for x in self.flat_inputs(inputs)]
         for x in tensors:
             require_type(x, Tensor, "An input must be a Tensor or a NumPy array")
@@ -135,6 +143,10 @@ class Prepared(Module):
         for quantizer in self.observed():
             quantizer.observing = on
 
+    def to(self, device: str | Device, dtype: DTypeLike | None = None) -> Self:
+        self.model.to(device, dtype)  # first, since a new layer may be on another device than the rest
+        return super().to(device, dtype)
+
     def _members(self) -> Iterator[tuple[str, Any]]:
         quantizers = [(f"quantizers.{name}", quantizer) for name, quantizer in self.quantizers.items()]
         others = [each for each in super()._members() if not each[0].startswith(("_quantizers.", "_watched."))]
@@ -170,18 +182,19 @@ class Prepared(Module):
         earlier = {(name, self._kinds.get(name)): quantizer for name, quantizer in self._quantizers.items()}
         placement = Placement(fold_batch_norms(graph), self._recipe, wide, earlier)
         self._graph = capture(placement, [x.spec for x in graph.inputs], self.model.device)
+        self._graph.reads += graph.reads
         self._quantizers, self._kinds = placement.quantizers, placement.kinds
         return placement
 
     def _watch(self) -> None:
         constant_bytes = sum(leaf.spec.nbytes for leaf in self._graph.leaves() if isinstance(leaf, State))
         self._watched = self.model, self._quantizers
-        self._guards = Guards(self._watched, constant_bytes)
+        self._guards = Guards(self._watched, constant_bytes, self._graph.reads)
 
     def _follow_model(self) -> None:
         if self._guards is None or (self._watched[0] is self.model and not self._guards.broken()):
             return
-        before = set(map(id, self._quantizers.values()))
+        before, weights = set(map(id, self._quantizers.values())), _weights(self._graph)
         quantizing = any(quantizer.quantizing for quantizer in self._quantizers.values()) or not before
         with setting(graph=None):  # this may be the first call of a capture
             self._place(self._capture_float(self.model))
@@ -189,14 +202,33 @@ class Prepared(Module):
                 if id(quantizer) not in before:
                     quantizer.to(self.model.device).train(self.training).quantizing = quantizing
         self._watch()
+        if _weights(self._graph) - weights and self.is_calibrated:
+            log.warning(
+                "The prepared model has a new weight but its old ranges. If values differ now, calibrate again."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_model()
-        return vars(self) | {"_guards": None}
+        return vars(self) | {"_guards": _Elsewhere()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._watch()
+        if self._guards is None:
+            self._watch()
+
+
+class _Elsewhere:
+    """The guards of a model that was unpickled, perhaps among other globals. A deep copy is among the same."""
+
+    def broken(self) -> bool:
+        return True
+
+    def __deepcopy__(self, memo: object) -> None:
+        return None
+
+
+def _weights(graph: Graph) -> set[object]:
+    return {leaf.key for leaf in graph.leaves() if isinstance(leaf, Parameter)}
 
 
 def _must_report(listener: Listener) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
 import threading
@@ -31,7 +32,8 @@ Specs: TypeAlias = tuple[Spec, ...]
 _RETRYING = "Out of memory on %s. The batch of %d now runs %d at a time (threads: %d). Only rounding changes."
 _RESTLESS = (
     "%s changes at every call, so the function is captured again each time, which is slow. Keep a number that "
-    "changes in a Tensor and assign() to it, or pass it in as an input."
+    "changes in a Tensor and assign() to it, or pass it in as an input. If the function does not use it, keep it "
+    "apart from what the function does use."
 )
 _RESTLESS_CALLS = 10
 
@@ -44,6 +46,17 @@ class _Route(NamedTuple):
     split: Split
     shared: bool  # whether each rank runs a share of it, and not all of it
     key: object  # of its schedule
+
+
+@dataclasses.dataclass
+class _Planned:
+    """All that a change to the function makes stale."""
+
+    tracer: Tracer
+    schedules: Schedules
+    device: Device | None = None
+    routes: dict[Specs, _Route] = dataclasses.field(default_factory=dict)
+    latest: tuple[Specs, Graph] | None = None  # the function's graph on the last new shape, whole
 
 
 class Plan:
@@ -77,6 +90,8 @@ class Plan:
         for name, value in (("micro_batch", micro_batch), ("threads", threads)):
             if value is not None and value < 1:
                 raise MinqatError(f"{name} must be at least 1, not {value}.")
+        if not callable(function):
+            raise MinqatError(f"A plan takes a function of the batch, and not a {type(function).__name__}.")
         self._function, self._given_device, self._mpi = function, device, mpi
         max_bytes = None if max_memory is None else parse_bytes(max_memory)
         self._limits = Limits(micro_batch, threads or join(mpi).threads(), max_bytes)
@@ -100,9 +115,11 @@ class Plan:
                 schedule = None
                 try:
                     schedule = self._schedule(specs)
-                    return self._run(schedule, arrays, self._routes[specs].shared)
+                    return self._run(schedule, arrays, self._planned.routes[specs].shared)
                 except MemoryError:
-                    if specs not in self._routes or (schedule is not None and self._routes[specs].shared):
+                    if specs not in self._planned.routes or (
+                        schedule is not None and self._planned.routes[specs].shared
+                    ):
                         raise  # the other ranks may have had this one's share already
                 # A step that runs out of memory has changed nothing, so it can be tried again in smaller pieces.
                 schedule = None
@@ -113,66 +130,59 @@ class Plan:
         with self._lock:
             specs = self._refresh(_as_batch(batch))
             splitter = self._splitter(specs)
-            return splitter.nbytes(self._routes[specs].split)
+            return splitter.nbytes(self._planned.routes[specs].split)
 
     def release(self) -> None:
         """Give the memory back. The next call takes it again, with the same split."""
         with self._lock:
-            self._schedules = Schedules(self._limits.max_memory)
+            self._planned.schedules = Schedules(self._limits.max_memory)
 
     def recapture(self) -> None:
         """Capture the function again at the next call, after a change that the plan cannot see, such as to a file."""
         with self._lock:
-            self._tracer = Tracer(self._function, self._fixed)
-            self._device: Device | None = None
-            self._routes: dict[Specs, _Route] = {}
-            self._latest: tuple[Specs, Graph] | None = None  # the function's graph on the last new shape, whole
-            self.release()
+            self._planned = _Planned(Tracer(self._function, self._fixed), Schedules(self._limits.max_memory))
 
     def _refresh(self, arrays: Sequence[Array]) -> Specs:
         """Drop whatever a change has made stale, and return the batch's specs."""
-        if self._tracer.tensors_changed():
+        if self._planned.tracer.tensors_changed():
             self.recapture()
-        changed = self._tracer.changed()
+        changed = self._planned.tracer.changed()
         self._restless_calls = self._restless_calls + 1 if changed else 0
         if self._restless_calls == _RESTLESS_CALLS:
             logging.getLogger("minqat").warning(_RESTLESS, changed)
         if changed:
             # Until the new capture is known to agree, nothing of the old may be used: it might raise.
-            tracer, routes, schedules, latest, device = (
-                self._tracer,
-                self._routes,
-                self._schedules,
-                self._latest,
-                self._device,
-            )
+            old = self._planned
             self.recapture()
             specs = self._specs(arrays)
-            if latest and latest[0] == specs and device == self._device and tracer.still_gives(latest[1]):
-                self._tracer, self._schedules, self._latest = tracer, schedules, latest
-                self._routes = {specs: routes[specs]}
-                schedules.keep_only(routes[specs].key)
+            same_call = old.latest is not None and (old.latest[0], old.device) == (specs, self._planned.device)
+            if same_call and old.latest and old.tracer.still_gives(old.latest[1]):
+                old.routes = {specs: old.routes[specs]}
+                old.schedules.keep_only(old.routes[specs].key)
+                self._planned = old
         return self._specs(arrays)
 
     def _specs(self, arrays: Sequence[Array]) -> Specs:
-        self._device = self._device or self.device
-        return tuple(Spec(array.shape, self._dtype(array, self._device)) for array in arrays)
+        self._planned.device = self._planned.device or self.device
+        return tuple(Spec(array.shape, self._dtype(array, self._planned.device)) for array in arrays)
 
     def _dtype(self, array: Array, device: Device) -> np.dtype[Any]:
         return held_as(array, device)
 
     def _splitter(self, specs: Specs) -> Splitter:
         """Capture the function on this shape, and choose its route if it has none."""
-        assert self._device is not None
+        assert self._planned.device is not None
         try:
-            splitter = Splitter(self._tracer, specs, self._device, join(self._mpi).size, self._completion)
-            if specs not in self._routes:
+            splitter = Splitter(
+                self._planned.tracer, specs, self._planned.device, join(self._mpi).size, self._completion
+            )
+            if specs not in self._planned.routes:
                 self._route(specs, splitter, splitter.choose(self._limits))
         except BaseException:
-            if not self._routes:  # so that a function which was refused is checked again
+            if not self._planned.routes:  # so that a function which was refused is checked again
                 self.recapture()
             raise
-        self._latest = specs, splitter.whole
+        self._planned.latest = specs, splitter.whole
         return splitter
 
     def _route(self, specs: Specs, splitter: Splitter, split: Split) -> None:
@@ -180,25 +190,33 @@ class Plan:
         count = splitter.batch // split.micro_batch
         pieces = tuple(Spec((split.micro_batch, *spec.shape[1:]), spec.dtype) for spec in specs)
         key = pieces, splitter.workers(split), splitter.ranks, count if self._completion else count > 1
-        self._routes[specs] = _Route(split, splitter.ranks > 1, key)
+        self._planned.routes[specs] = _Route(split, splitter.ranks > 1, key)
 
     def _schedule(self, specs: Specs) -> Schedule:
-        schedule = self._schedules.get(self._routes[specs].key) if specs in self._routes else None
+        schedule = (
+            self._planned.schedules.get(self._planned.routes[specs].key) if specs in self._planned.routes else None
+        )
         if schedule is None:
             splitter = self._splitter(specs)
-            split, shared, key = self._routes[specs]
-            assert self._device is not None
-            schedule = self._schedules.get(key) or self._schedules.bind(
-                key, splitter.layout(split.micro_batch), backend(self._device), splitter.workers(split), join(shared)
+            split, shared, key = self._planned.routes[specs]
+            assert self._planned.device is not None
+            schedule = self._planned.schedules.get(key) or self._planned.schedules.bind(
+                key,
+                splitter.layout(split.micro_batch),
+                backend(self._planned.device),
+                splitter.workers(split),
+                join(shared),
             )
-        self.split = self._routes[specs].split
+        self.split = self._planned.routes[specs].split
         return schedule
 
     def _make_smaller(self, specs: Specs) -> None:
         self.release()
         splitter = self._splitter(specs)
-        self._route(specs, splitter, splitter.smaller(self._routes[specs].split, "which could not be allocated"))
-        log.warning(_RETRYING, self._device, splitter.batch, *self._routes[specs].split)
+        self._route(
+            specs, splitter, splitter.smaller(self._planned.routes[specs].split, "which could not be allocated")
+        )
+        log.warning(_RETRYING, self._planned.device, splitter.batch, *self._planned.routes[specs].split)
 
     def _run(self, schedule: Schedule, arrays: Sequence[Array], shared: bool) -> Any:
         ranks = join(self._mpi)
@@ -216,8 +234,7 @@ class Plan:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle has the function and the options, and plans afresh."""
-        planned = ("_lock", "_tracer", "_device", "_routes", "_latest", "_schedules")
-        return {name: value for name, value in vars(self).items() if name not in planned}
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_planned")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -228,7 +245,8 @@ def _as_batch(batch: Sequence[ArrayLike]) -> list[Array]:
     arrays = [as_array(array, f"Input {index}") for index, array in enumerate(batch)]
     if not arrays or not all(array.ndim and len(array) == len(arrays[0]) > 0 for array in arrays):
         shapes = ", ".join(str(array.shape) for array in arrays)
-        hint = " Give each array of a tuple as an input of its own." * any(isinstance(each, tuple) for each in batch)
+        nested = [type(each).__name__ for each in batch if isinstance(each, tuple | dict)]
+        hint = f" Give each array of a {nested[0]} as an input of its own." if nested else ""
         raise MinqatError(f"Inputs must share a batch axis that is not empty, but their shapes are {shapes}.{hint}")
     return arrays
 

@@ -212,3 +212,11 @@ def test_a_weights_grid_can_be_set_and_frozen(learned):
     assert twin.quantizers["0.linear.weight"].frozen is None
     with pytest.raises(mq.MinqatError, match="has 4 scales, not 1"):
         twin.quantizers["0.linear.weight"].freeze(QParams(0.1, 0, -127, 127))
+
+
+def test_a_new_layer_can_be_moved_with_the_rest_and_its_old_ranges_are_pointed_out(caplog):
+    x = np.ones((2, 3), np.float32)
+    mq.calibrate(qat := mq.prepare(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)).to("numpy"), x), [x])
+    setattr(qat.model, "1", nn.Linear(3, 1))
+    assert qat.to("numpy")(x).shape == (2, 1)
+    assert caplog.text.count("calibrate again") == 1

@@ -123,3 +123,32 @@ def test_ctrl_c_leaves_the_weights_the_optimizer_and_its_count_in_step(op_name, 
         straight(X)
     np.testing.assert_equal(state(), expected())
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+GAIN = 1.0
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        self.layer = nn.Linear(3, 3).to("numpy")
+
+    def forward(self, x):
+        return self.layer(x) * GAIN
+
+
+def test_an_unpickled_prepared_model_reads_the_globals_that_it_finds(monkeypatch):
+    x = np.ones((2, 3), np.float32)
+    qat = mq.prepare(Scaled(), x).eval()
+    qat.quantizing = False
+    saved = pickle.dumps(qat)
+    monkeypatch.setitem(globals(), "GAIN", 0.5)
+    twin = pickle.loads(saved)
+    np.testing.assert_allclose(twin(x).numpy(), twin.model(x).numpy(), 1e-6)
+
+
+def test_a_plan_in_a_copied_model_runs_the_copy():
+    x, model = np.ones((2, 3), np.float32), Scaled()
+    model.predict = mq.Plan(lambda x: nn.sigmoid(model(x)), "numpy")
+    twin, expected = copy.deepcopy(model), model.predict(x)
+    model.layer.bias.assign(9)
+    np.testing.assert_array_equal(twin.predict(x), expected)

@@ -1,18 +1,26 @@
 """A plan follows every change to what its function reads, or says why it cannot."""
 
+import argparse
+import collections
+import contextvars
 import dataclasses
 import functools
 import itertools
+import multiprocessing
+import os
 import random
+import sys
+import threading
 import time
 import types
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import minqat as mq
 from minqat import nn
-from minqat.runtime import schedules, tracer
+from minqat.runtime import guards, schedules, tracer
 
 X = np.random.default_rng(0).standard_normal((4, 3), np.float32)
 GAIN = 1.0
@@ -94,6 +102,47 @@ def doubled(thing):
     thing.gain = 2.0
 
 
+def with_gain(thing):
+    thing.gain = 1.0
+    return thing
+
+
+def two():
+    return 2
+
+
+def first_value(items):
+    return next(iter(items.values()))
+
+
+def by_key(items, number=float):
+    return holding(items, lambda d: number(d["gain"]), lambda d: d.__setitem__("gain", 2.0))
+
+
+def in_a_view(items):
+    view = types.MappingProxyType(items)
+    return lambda x: x * view["gain"], lambda: items.update(gain=2.0)
+
+
+def importing(x):
+    from settings import gain
+
+    return x * gain
+
+
+class Criterion:
+    def __init__(self, settings):
+        self.factor = settings.gain
+
+
+class Number:
+    gain = 1.0
+
+    def __float__(self):
+        return self.gain
+
+
+VECTORIZED = np.vectorize(scaled)
 CHANGES = {
     "a closure": in_a_closure,
     "a helper's global": lambda: (lambda x: scaled(x), lambda: globals().update(GAIN=2 * GAIN)),
@@ -118,11 +167,54 @@ CHANGES = {
     "a bias that goes": lambda: in_a_model(lambda m: setattr(m[0], "bias", None)),
     "a layer": lambda: in_a_model(lambda m: setattr(m, "2", nn.ReLU())),
     "a layer's setting": lambda: in_a_model(lambda m: setattr(m[1], "epsilon", 1.0)),
+    "vars": lambda: holding(argparse.Namespace(gain=1.0), lambda s: sum(vars(s).values()), doubled),
+    "asdict": lambda: holding(Slotted(), lambda s: sum(dataclasses.asdict(s).values()), doubled),
+    "a name that is built": lambda: holding(Trainer(), lambda s, n="in": getattr(s, f"ga{n}"), doubled),
+    "a function in a Sequential": lambda: (m := nn.Sequential(nn.relu), lambda: setattr(m, "0", nn.tanh)),
+    "a decorated function": lambda: (
+        lambda x: x * VECTORIZED(1.0),
+        lambda: globals().update(GAIN=2 * GAIN),
+    ),
+    "a thread's own": lambda: holding(with_gain(threading.local()), lambda s: s.gain, doubled),
+    "a context variable": lambda: holding(
+        contextvars.ContextVar("g", default=1), lambda v: v.get(), lambda v: v.set(2)
+    ),
+    "an array beside a large one": lambda: holding(
+        (np.ones(131_000), np.ones(999)), lambda a: a[1].max(), lambda a: a[1].put(5, 3)
+    ),
+    "the trainable weights": lambda: holding(
+        mlp(), lambda m: len(m.parameters()), lambda m: setattr(m[0].bias, "requires_grad", False)
+    ),
+    "a constructor": lambda: holding(types.SimpleNamespace(gain=1.0), lambda s: Criterion(s).factor, doubled),
+    "an operator": lambda: holding(Number(), float, doubled),
+    "an import": lambda: (importing, lambda: vars(SETTINGS).update(gain=2 * SETTINGS.gain)),
+    "a function's attribute": lambda: holding(with_gain(lambda: None), lambda f: f.gain, doubled),
+    "a function's code": lambda: holding(lambda: 1, lambda f: f(), lambda f: setattr(f, "__code__", two.__code__)),
+    "a UserDict": lambda: by_key(collections.UserDict(gain=1.0)),
+    "a ChainMap": lambda: by_key(collections.ChainMap({"gain": 1.0})),
+    "a Series": lambda: by_key(pd.Series({"gain": 1.0})),
+    "a frame's column": lambda: by_key(pd.DataFrame({"gain": np.ones(3), "text": "a"}), np.asarray),
+    "a long dict": lambda: by_key(dict.fromkeys([*range(9001), "gain"], 1.0)),
+    "the environment": lambda: (
+        lambda x: x * len(os.getenv("MINQAT_TEST", "")),
+        lambda: os.environ.update(MINQAT_TEST="1"),
+    ),
+    "a view of a dict": lambda: in_a_view({"gain": 1.0}),
+    "a dict's order": lambda: holding(collections.OrderedDict(a=1, b=2), first_value, lambda d: d.move_to_end("a")),
+    "a shared value": lambda: holding(
+        multiprocessing.Value("d", 1), lambda v: v.value, lambda v: setattr(v, "value", 2)
+    ),
+    "a quantizer's scale": lambda: holding(mq.FakeQuantize(0.1), lambda q: q.scale, lambda q: q.set_grid(0.5)),
+    "an observer's range": lambda: holding(
+        mq.observers.MinMax().calibrate(X), lambda o: o.range()[1], lambda o: o.observe(9 * X)
+    ),
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_takes_effect_at_the_next_call(name, captures):
+def test_a_change_takes_effect_at_the_next_call(name, captures, monkeypatch):
+    monkeypatch.setitem(sys.modules, "settings", SETTINGS)
+    monkeypatch.setenv("MINQAT_TEST", "")
     function, change = CHANGES[name]()
     plan = mq.Plan(function, "numpy")
     before = plan(X)
@@ -292,3 +384,109 @@ def test_an_integer_model_needs_few_plans_for_any_sizes(bindings):
     for size in range(1, 600, 7):
         np.testing.assert_array_equal(model(x[:size]), whole[:size])
     assert len(bindings) <= 11
+
+
+def test_a_coin_that_is_switched_on_later_is_refused():
+    settings = types.SimpleNamespace(augment=False)
+    plan = mq.Plan(lambda x: -x if settings.augment and RNG.random() < 1e-9 else x * 1, "numpy")
+    plan(X)
+    settings.augment = True
+    with pytest.raises(mq.MinqatError, match="draws random numbers from RNG"):
+        plan(X)
+
+
+def test_a_generator_that_another_thread_draws_from_is_no_fault():
+    rng, done = np.random.default_rng(0), threading.Event()
+
+    def load():
+        while not done.wait(0.0005):
+            rng.random()
+
+    (loader := threading.Thread(target=load)).start()
+    try:
+        np.testing.assert_array_equal(mq.Plan(lambda x: time.sleep(0.01) or x * bool(rng), "numpy")(X), X)
+    finally:
+        done.set(), loader.join()
+
+
+def test_a_count_in_a_dict_is_pointed_out(caplog):
+    state = {"step": 0}
+    mq.Plan(lambda x: state.update(step=state["step"] + 1) or x * (state["step"] < 10), "numpy")(X)
+    assert "The function changes state['step']" in caplog.text
+
+
+def test_setting_the_mode_that_holds_is_no_change(captures):
+    dropout = nn.Dropout(0.5).to("numpy")
+    plans = [mq.Plan(lambda x: dropout.eval()(x) + dropout.eval()(x), "numpy") for _ in range(2)]
+    dropout.eval()
+    for _ in range(2):
+        captures.clear()
+        for plan in plans:
+            np.testing.assert_array_equal(plan(X), 2 * X)
+    assert not captures
+    dropout.train()
+    np.testing.assert_array_equal(plans[0](X), 2 * X)
+
+
+class Caching(nn.Module):
+    def __init__(self):
+        self.layer = nn.Linear(3, 3)
+
+    @functools.cached_property
+    def table(self):
+        return nn.tanh(mq.Tensor(X[0], device="numpy"))
+
+    def forward(self, x):
+        self.features = self.layer(x + self.table)
+        return nn.relu(self.features)
+
+
+def test_a_model_may_cache_a_constant_and_put_an_activation_aside(captures):
+    model = Caching().to("numpy")
+    plan, step = mq.Plan(model), nn.TrainStep(lambda x: model(x).mean(), nn.SGD(model.parameters(), 0.1))
+    for _ in range(2):
+        step(X), plan(X)
+    with pytest.raises(mq.MinqatError, match="put aside"):
+        model.features.numpy()
+    captures.clear()
+    step(X)
+    np.testing.assert_allclose(plan(X), eager(model), 1e-6)
+    plan(X)
+    assert not captures
+    model.table = model.table * 2
+    np.testing.assert_allclose(plan(X), eager(model), 1e-6)
+
+
+def test_a_batch_norm_that_cannot_train_moves_no_weight():
+    model = nn.Sequential(nn.BatchNorm(3)).to("numpy").eval()
+    step = nn.TrainStep(lambda x: model(x).mean(), nn.SGD(model.parameters(), 0.1))
+    step(X[:1])
+    before = model.train()[0].bias.numpy()
+    with pytest.raises(mq.MinqatError, match="one value a channel"):
+        step(X[:1])
+    assert np.array_equal(model[0].bias.numpy(), before) and step.optimizer.steps == 1
+
+
+def test_a_plan_does_not_quantize_a_model_that_has_no_ranges():
+    qat = mq.prepare(mlp(), X).eval()
+    qat.quantizing = False
+    (plan := mq.Plan(qat))(X)
+    qat.quantizing = True
+    with pytest.raises(mq.MinqatError, match="no ranges yet"):
+        plan(X)
+
+
+@pytest.mark.parametrize("row", [[0.5] * 100, {"a": 1.0, "b": "text"}])
+def test_a_data_set_within_reach_takes_few_guards(row):
+    rows = [row.copy() for _ in range(20_000)]
+    assert len(guards.Guards(lambda: len(rows))._guards) < 5000
+
+
+def test_a_record_on_a_layer_of_ours_costs_no_capture(captures):
+    mq.calibrate(qat := mq.prepare(mlp(), X), [X])
+    qat.history, qat.model.history = [], []
+    step = nn.TrainStep(lambda x: qat(x).mean(), nn.SGD(qat.parameters()))
+    for _ in range(2):
+        captures.clear()
+        qat.history.append(step(X)), qat.model.history.append(0)
+    assert not captures

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError, require_type
 from minqat.core.op import Array
-from minqat.core.reports import Summaries
+from minqat.core.reports import Summaries, depends_on
 from minqat.core.tensor import Operand, Tensor, call, call_all
 from minqat.formats.codes import Codes
 from minqat.io.files import PathLike
@@ -104,6 +105,8 @@ class Observer:
         return self._seen.batches > 0
 
     def _require_calibrated(self) -> None:
+        """Before anything is told of what it has seen."""
+        depends_on("an observer's range", functools.partial(getattr, self, "_seen"))
         if not self.is_calibrated:
             raise MinqatError(f"{self!r} is not calibrated. Let it observe some values first.")
 
