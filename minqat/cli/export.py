@@ -12,6 +12,7 @@ from minqat.core.errors import MinqatError, suggest
 from minqat.export import to_c, to_onnx
 from minqat.export.onnx import OPSET
 from minqat.forecast.deployed import model_path
+from minqat.forecast.outputs import protect_run
 from minqat.integer.model import IntegerModel, load
 
 Outcome = tuple[dict[str, Any], list[str]]  # as JSON, and as lines
@@ -53,7 +54,8 @@ def _c(model: IntegerModel, out: Path, name: str | None) -> Outcome:
 def _onnx(model: IntegerModel, source: Path, out: Path) -> Outcome:
     if out.is_dir():
         raise MinqatError(f"{out} is a folder. Name the file to write, such as {out / 'model.onnx'}.")
-    if out.exists() and (out.samefile(source) or out.suffix == ".safetensors"):
+    protect_run(out, source)
+    if out.exists() and out.suffix == ".safetensors":
         raise MinqatError(f"The export would replace {out}. Choose another -o, such as model.onnx.")
     to_onnx(model, out)
     size = out.stat().st_size

@@ -11,6 +11,7 @@ from minqat import forecast
 from minqat.cli.console import JsonOption, printable, progress_display, say, show, show_json
 from minqat.cli.scores import show_run, show_scores
 from minqat.core.errors import MinqatError
+from minqat.forecast.outputs import require_csv_output
 from minqat.forecast.report import can_plot
 from minqat.forecast.saved import MODEL_FILE
 from minqat.forecast.settings import Settings
@@ -174,11 +175,8 @@ def predict(
 ) -> None:
     """Forecast each series after its last target, as CSV. Later rows with no target give the known inputs."""
     options = given(locals(), "out")
-    for source in (data, model / MODEL_FILE, model):
-        if out is not None and out.exists() and source.exists() and out.samefile(source):
-            raise MinqatError(f"The forecast would replace {source}. Choose another -o.")
-    if out is not None and out.suffix.lower() in (".parquet", ".pq", ".tsv", ".xlsx", ".xls", ".json"):
-        raise MinqatError(f"A forecast is CSV, and {out} names another format. Choose a name that ends in .csv.")
+    if out is not None:
+        require_csv_output(out, model, data)
     text = csv_text(forecast.predict(**options))
     if out is None:
         sys.stdout.buffer.write((printable(text) if sys.stdout.isatty() else text).encode())

@@ -9,7 +9,9 @@ from minqat import __version__, oracle
 from minqat.cli.console import JsonOption, say, show, show_json
 from minqat.core.errors import MinqatError
 from minqat.forecast.deployed import model_path
+from minqat.forecast.outputs import protect_run
 from minqat.integer.model import load
+from minqat.io.files import is_same_file, refuse_to_replace
 from minqat.oracle.cases import GRIDS
 from minqat.oracle.dumps import read_inputs
 from minqat.oracle.files import is_csv, write_vectors
@@ -64,8 +66,9 @@ def _write_dump(source: Path | None, inputs: Path | None, seed: int, output: Pat
     source = model_path(source)
     if output.suffix.lower() != ".safetensors":
         raise MinqatError(f"A dump is safetensors, so its name must end in .safetensors, and {output} does not.")
-    if _is_same(output, source) or (inputs and _is_same(output, inputs)):
-        raise MinqatError(f"{output} is one of the files to read. Choose another output.")
+    protect_run(output, source)
+    if inputs:
+        refuse_to_replace(output, "the file of inputs", inputs)
     model = load(source, device="numpy")
     dump = oracle.dump(model, *(read_inputs(inputs, model) if inputs else ()), seed=seed)
     dump.save(output)
@@ -97,7 +100,7 @@ def check(
         verdict = oracle.check(file, op, dialect, encoding=encoding)
     else:
         _refuse("is for vectors, not dumps", dialect=dialect, op=op)
-        if _is_same(file, against):
+        if is_same_file(file, against):
             raise MinqatError(f"{file} would be compared with itself. Give your own runtime's dump.")
         verdict = oracle.Dump.load(against).compare(file, encoding)
     if json:
@@ -112,7 +115,3 @@ def _refuse(why: str, **options: object) -> None:
     for name, value in options.items():
         if value:
             raise MinqatError(f"--{name} {why}.")
-
-
-def _is_same(first: Path, second: Path) -> bool:
-    return first.exists() and second.exists() and first.samefile(second)

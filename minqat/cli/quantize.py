@@ -15,7 +15,7 @@ from minqat.export import gguf
 from minqat.formats.file import open_checkpoint, write_checkpoint
 from minqat.formats.names import FORMAT_NAMES, find_format
 from minqat.integer import file as model_file
-from minqat.io.files import replacing
+from minqat.io.files import refuse_to_replace, replacing
 from minqat.io.safetensors import load_header
 
 
@@ -70,10 +70,9 @@ def _require_sense(conversion: Conversion, source: Path, output: Path) -> None:
     try:
         if output.is_dir():
             raise MinqatError(f"{output} is a folder. Name the file to write.")
-        if output.exists() and source.exists() and output.samefile(source):
-            raise MinqatError(f"{output} is the input file, and quantizing loses information. Choose another output.")
     except OSError as error:
         raise MinqatError(f"Cannot reach {error.filename}: {error.strerror}.") from None
+    refuse_to_replace(output, "the input file", source)
     if not _is_gguf(source) and _holds_an_integer_model(source):
         raise MinqatError(f"{source} is an integer model already. For other bits: minqat train --from RUN --bits w4a8")
     if _is_gguf(output):

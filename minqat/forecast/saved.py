@@ -22,6 +22,7 @@ from minqat.runtime.memory import Split
 
 MODEL_FILE, METRICS_FILE = "model.safetensors", "metrics.json"
 TRAINING_FILE, CHECKPOINT_FILE = "training.safetensors", "checkpoint.safetensors"
+LAST_GOOD = "last-good"  # the folder, within its own, of a run that failed
 MAX_HEADER_BYTES = 64 << 20
 _VERSION = 1
 

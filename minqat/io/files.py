@@ -59,3 +59,18 @@ def require_file(path: PathLike) -> None:
         raise MinqatError(f"{path} is a folder. Name a file in it.")
     if not Path(path).is_file():
         raise MinqatError(f"There is no file {path}.")
+
+
+def is_same_file(first: PathLike, second: PathLike) -> bool:
+    """Whether two names lead to one file, through symbolic or hard links, or would once it is written."""
+    try:
+        return Path(first).samefile(second)
+    except OSError:
+        return os.path.realpath(first) == os.path.realpath(second)
+
+
+def refuse_to_replace(out: PathLike, what: str, *inputs: PathLike) -> None:
+    """No command overwrites its own input. `what` says what the inputs are, as in "the table"."""
+    for path in inputs:
+        if is_same_file(out, path):
+            raise MinqatError(f"The output would replace {path}, which is {what}. Choose another -o.")

@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 from minqat.core.errors import MinqatError
+from minqat.forecast.outputs import protect_run, protect_table
 from minqat.forecast.saved import METRICS_FILE, TrainingState
 from minqat.forecast.summary import run_notes, run_table
 from minqat.io.files import PathLike, write_bytes
@@ -29,7 +30,9 @@ def write_report(run: PathLike, out: PathLike | None = None) -> Path:
         raise MinqatError(f"{folder} is not the folder of a finished run: it has no {METRICS_FILE}.")
     if path.suffix.lower() not in (".html", ".htm"):
         raise MinqatError(f"A report is HTML, so its name must end in .html, unlike {path}.")
+    protect_run(path, folder)
     state = TrainingState.load(folder)
+    protect_table(path, state.data)
     try:
         metrics = json.loads((folder / METRICS_FILE).read_bytes())
         run_table(metrics), run_notes(metrics)  # these read all of it that the page does

@@ -14,7 +14,7 @@ from minqat.core.errors import NotFiniteError
 from minqat.core.op import Array
 from minqat.forecast.report import REPORT_FILE
 from minqat.forecast.sample import Sample
-from minqat.forecast.saved import METRICS_FILE, MODEL_FILE, TRAINING_FILE, TrainingState
+from minqat.forecast.saved import LAST_GOOD, METRICS_FILE, MODEL_FILE, TRAINING_FILE, TrainingState
 from minqat.forecast.scores import central, drift, score
 from minqat.forecast.tables.source import Data
 from minqat.forecast.tft import TFT
@@ -28,8 +28,6 @@ from minqat.quant.comparison import error_reduction
 from minqat.quant.prepare import Prepared
 from minqat.quant.weights import FormatQuantizer, WeightQuantizer
 from minqat.runtime.ranks import join
-
-LAST_GOOD = "last-good"
 
 
 @dataclasses.dataclass(frozen=True)

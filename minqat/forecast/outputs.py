@@ -1,0 +1,51 @@
+"""Where a command may write: never over the table or the run that it reads."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from minqat.core.errors import MinqatError, require_type
+from minqat.forecast.saved import CHECKPOINT_FILE, LAST_GOOD, METRICS_FILE, MODEL_FILE, TRAINING_FILE
+from minqat.forecast.tables.source import Data, is_path
+from minqat.integer.model import IntegerModel
+from minqat.io.files import PathLike, refuse_to_replace
+
+_RUN_FILES = (MODEL_FILE, TRAINING_FILE, CHECKPOINT_FILE, METRICS_FILE)
+_INNER_FOLDERS = ("w[0-9]*a[0-9]*", LAST_GOOD)  # of a run: one for each width, and what a failed run leaves
+_OTHER_FORMATS = (".parquet", ".pq", ".tsv", ".xlsx", ".xls", ".json", ".safetensors")
+
+
+def _is_inner(folder: Path) -> bool:
+    return any(folder.match(pattern) for pattern in _INNER_FOLDERS)
+
+
+def _files_of_run(model: Path) -> list[Path]:
+    """From a run's folder, a width's folder, a model in either, or a link to any of those."""
+    file = model / MODEL_FILE if model.is_dir() else model
+    folders = [file.parent, Path(os.path.realpath(file)).parent]
+    for folder in folders[:]:
+        while _is_inner(folder):
+            folders.append(folder := folder.parent)
+    for pattern in reversed(_INNER_FOLDERS):
+        folders += [inner for folder in dict.fromkeys(folders) for inner in folder.glob(pattern)]
+    return [model, *(folder / name for folder in dict.fromkeys(folders) for name in _RUN_FILES)]
+
+
+def protect_run(out: PathLike, model: PathLike) -> None:
+    refuse_to_replace(out, "part of the run", *_files_of_run(Path(model)))
+
+
+def protect_table(out: PathLike, data: Data) -> None:
+    if is_path(data):
+        refuse_to_replace(out, "the table", data, *(Path(data).rglob("*") if Path(data).is_dir() else ()))
+
+
+def require_csv_output(out: PathLike, model: IntegerModel | PathLike, data: Data) -> None:
+    """All that can be refused before a forecast is made."""
+    require_type(out, str | os.PathLike, "The file to write must be given by its path")
+    protect_table(out, data)
+    if isinstance(model, str | os.PathLike):
+        protect_run(out, model)
+    if Path(out).suffix.lower() in _OTHER_FORMATS:
+        raise MinqatError(f"A forecast is CSV, and {out} names another format. Choose a name that ends in .csv.")
