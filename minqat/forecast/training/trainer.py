@@ -173,7 +173,8 @@ class Trainer:
             history.ms_per_step = 1000 * statistics.median(list(seconds)[1:] or seconds)  # the first one compiles
             if done in checks:
                 self._validate(phase, model, step, network)
-            status = f"loss {np.mean(history.losses[-20:]):.4f}, validation {history.validation[history.kept_step]:.4f}"
+            latest, best = (history.validation[at] for at in (max(history.validation), history.kept_step))
+            status = f"loss {np.mean(history.losses[-20:]):.4f}, validation {latest:.4f}, best {best:.4f}"
             self.progress(phase, done, steps, status)
             checkpointer.after_step(model, step)
 
