@@ -121,4 +121,4 @@ def test_slips_on_the_command_line(minqat, tmp_path):
     assert status == 2 and "A forecast is CSV" in printed and not (tmp_path / "forecast.parquet").exists()
 
     assert minqat("vectors model --model run -o dump.safetensors")[0] == 0
-    assert "one of the files to read" in minqat("vectors model --model run -o run/model.safetensors")[1]
+    assert "would replace" in minqat("vectors model --model run -o run/model.safetensors")[1]

@@ -189,6 +189,16 @@ def evaluate(
     model: ModelArgument,
     data: DataArgument,
     all_rows: Annotated[bool, typer.Option("--all-rows", help="Score the whole table, not its last 20%.")] = False,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Score from this time on, such as 2024-01-31, not the last 20%.")
+    ] = None,
+    stride: Annotated[
+        int | None,
+        typer.Option(metavar="STEPS", help="Steps from one forecast to the next.", show_default="the horizon"),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="Write every forecast here too, as CSV.")
+    ] = None,
     missing: Missing = None,
     date_format: DateFormat = None,
     decimal: Decimal = None,
@@ -198,8 +208,10 @@ def evaluate(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Score a saved model on a table, beside the seasonal naive forecast."""
+    """Score a saved model on a table, beside the seasonal naive forecast: overall, by step and by series."""
     (show_json if as_json else show_scores)(forecast.evaluate(**given(locals(), "as_json")))
+    if out is not None:
+        say(f"Saved {out}")
 
 
 def demo(

@@ -11,15 +11,19 @@ from typing import Any
 import numpy as np
 
 from minqat.core.device import Device
-from minqat.core.errors import MinqatError, require_type, suggest
+from minqat.core.errors import MinqatError, require_positive, require_type, suggest
 from minqat.core.op import Array
+from minqat.forecast.backtest import Moment, backtest_origins, forecast_columns, write_backtest
+from minqat.forecast.breakdown import Breakdown
+from minqat.forecast.naive import describe_naive, saved_season
+from minqat.forecast.outputs import require_csv_output
 from minqat.forecast.saved import MODEL_FILE
-from minqat.forecast.scores import score
+from minqat.forecast.scores import loses_to_naive, score
 from minqat.forecast.tables.clock import Clock
 from minqat.forecast.tables.columns import SPELLING, Columns
 from minqat.forecast.tables.panel import read_panel
 from minqat.forecast.tables.source import Data
-from minqat.forecast.windows import TEST, Windows, evenly
+from minqat.forecast.windows import Windows, evenly
 from minqat.integer.encoding import CALENDAR_COUNTS, Encoding
 from minqat.integer.model import IntegerModel, load
 from minqat.io.files import PathLike
@@ -89,17 +93,10 @@ def predict(
     origins = origins[usable]
     windows.warn_of_unused(origins, f"fewer than the {encoding.lookback} steps of the lookback, and so no forecast")
     origins = _with_known_inputs(windows, origins)
-    series, rows = windows.series_of(origins), origins[:, None] + np.arange(encoding.horizon)
     model.warn_of_saturation(windows.cut(evenly(origins, 256)).inputs)
-
-    result: dict[str, Array] = {}
-    if panel.columns.time:
-        result["time"] = panel.times[rows].ravel()
-    result["step"] = np.tile(np.arange(1, encoding.horizon + 1), len(series))
-    forecasts = windows.forecast(model, origins).reshape(rows.size, -1)
-    result.update(zip([f"q{level}" for level in encoding.quantiles], forecasts.T))
-    keys = np.repeat(np.array(panel.keys, object)[series], encoding.horizon, axis=0).T
-    return {f"series.{name}" if name in result else name: key for name, key in zip(panel.columns.series, keys)} | result
+    ahead = np.arange(encoding.horizon)
+    times = {"time": panel.times[origins[:, None] + ahead]} if panel.columns.time else {}
+    return forecast_columns(windows, origins, windows.forecast(model, origins), **times, step=ahead + 1)
 
 
 def _with_known_inputs(windows: Windows, origins: Array) -> Array:
@@ -126,19 +123,40 @@ def evaluate(
     data: Data,
     *,
     all_rows: bool = False,
+    since: Moment | None = None,
+    stride: int | None = None,
+    out: PathLike | None = None,
     device: str | Device | None = None,
     threads: int | None = None,
     **spelling: Any,
 ) -> dict[str, Any]:
-    """Score the model and the seasonal naive forecast on the last 20% of the table, as training does, or on all."""
-    model = _opened(model, device, threads)
-    windows = windows_for(model, data, spelling)
-    encoding = windows.encoding
-    origins = windows.origins(None if all_rows else TEST, encoding.horizon)
-    if not origins.size:
-        where = "" if all_rows else " in the last 20% of the table. Score all of it with --all-rows"
-        raise MinqatError(f"Too few rows: no series has {encoding.lookback} steps and then {encoding.horizon}{where}.")
+    """Score the model and its naive forecast on the last 20% of the table, as training does, on all, or `since` a time.
+
+    A forecast starts every `stride` steps, or else every horizon. `out` is a CSV file to write them all to.
+    """
+    require_positive(stride=stride)
+    if all_rows and since is not None:
+        raise MinqatError("Give --all-rows or --since, not both.")
+    opened = _opened(model, device, threads)
+    if out is not None:
+        require_csv_output(out, model, data)
+    windows, season = windows_for(opened, data, spelling), saved_season(opened)
+    origins = backtest_origins(windows, all_rows, since, stride or windows.encoding.horizon)
     windows.warn_of_unused(origins, "too few rows to be scored")
-    model.warn_of_saturation(windows.cut(evenly(origins, 256)).inputs)
-    forecasts = {"naive": windows.naive_forecast(origins), "model": windows.forecast(model, origins)}
-    return score(forecasts, windows.actual(origins), encoding.quantiles) | {"windows": len(origins)}
+    opened.warn_of_saturation(windows.cut(evenly(origins, 256)).inputs)
+    forecasts = {"naive": windows.naive_forecast(origins, season), "model": windows.forecast(opened, origins)}
+    if out is not None:
+        write_backtest(out, windows, origins, forecasts)
+    scores, breakdown = (
+        score(forecasts, windows.actual(origins), windows.encoding.quantiles),
+        Breakdown(windows, origins),
+    )
+    return {
+        "loses_to_naive": loses_to_naive(scores, "model"),
+        **scores,
+        **breakdown.overall(forecasts),
+        "windows": len(origins),
+        "naive": describe_naive(windows, origins, season),
+        "by_step": breakdown.by_step(forecasts),
+        "by_series": breakdown.by_series(forecasts),
+    }

@@ -49,7 +49,7 @@ class TrainingState:
     encoding: Encoding
     settings: Settings
     history: dict[str, History]  # by phase
-    states: dict[str, dict[str, Array]]  # the state dicts of the "float" and the "qat" model, and a "sample"
+    states: dict[str, dict[str, Array]]  # the "float" and "qat" state dicts, and the "sample" and "worst" windows
 
     def float_model(self) -> TFT:
         model = self.settings.build(self.encoding)

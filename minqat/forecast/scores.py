@@ -43,3 +43,15 @@ def score(forecasts: dict[str, Array], actual: Array, quantiles: Sequence[float]
         if name != "naive" and len(quantiles) > 1:
             figures["coverage"][name] = float(np.mean((predicted[:, 0] <= values) & (values <= predicted[:, -1])))
     return figures
+
+
+def middle_level(figures: dict[str, Any]) -> str:
+    """The key of the quantile nearest the median."""
+    levels = list(figures["q_risk"]["naive"])
+    return levels[central([float(level) for level in levels])]
+
+
+def loses_to_naive(figures: dict[str, Any], name: str) -> bool:
+    """By the q-risk of the quantile nearest the median. A tie is no loss."""
+    risks, middle = figures["q_risk"], middle_level(figures)
+    return bool(risks[name][middle] > risks["naive"][middle])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -89,6 +90,14 @@ def evenly(origins: Array, count: int) -> Array:
     return origins if len(origins) <= count else origins[np.linspace(0, len(origins) - 1, count).astype(int)]
 
 
+def time_labels(times: Array) -> list[str]:
+    """For people to read: dates to the coarsest unit that loses nothing, and counts as they are."""
+    if times.dtype.kind == "M":
+        rounded = (times.astype(f"datetime64[{unit}]") for unit in ("D", "m", "s", "ms", "us"))
+        times = next((each for each in rounded if (each == times).all()), times)
+    return [str(time).replace("T", " ") for time in times]
+
+
 class Batch(NamedTuple):
     inputs: list[Array]
     level: Array
@@ -157,14 +166,26 @@ class Windows:
 
     def origins(self, part: int | None, stride: int) -> Array:
         """Windows whose horizon lies within one part of the split, or anywhere, and holds a measured target."""
+        edges = split_edges(self.panel)
+        return self.origins_within(edges[:, [0, -1] if part is None else [part, part + 1]], stride)
+
+    def origins_within(self, spans: Iterable[Sequence[int]], stride: int) -> Array:
+        """The same, between a first row and an end for each series."""
         lookback, horizon = self.encoding.lookback, self.encoding.horizon
         measured = np.concatenate([[0], np.cumsum(~np.isnan(self.panel.target))])
-        found = []
-        for edges in split_edges(self.panel):
-            start, stop = edges[[0, -1]] if part is None else edges[part : part + 2]
-            origins = np.arange(max(start, edges[0] + lookback), stop - horizon + 1, stride)
+        found, stride = [], min(stride, len(measured))  # NumPy's integers cannot hold every stride
+        for first, (start, stop) in zip(self._first_measured, spans):
+            origins = np.arange(max(start, first + lookback), stop - horizon + 1, stride)
             found.append(origins[measured[origins + horizon] > measured[origins]])
         return np.concatenate(found)
+
+    @functools.cached_property
+    def _first_measured(self) -> Array:
+        return np.array([start for start, _, _ in self.panel.spans()])
+
+    def steps_before(self, origins: Array) -> Array:
+        """How far back each window's own series goes."""
+        return origins - self._first_measured[self.series_of(origins)]
 
     def series_of(self, origins: Array) -> Array:
         return np.searchsorted(self.panel.edges, origins - 1, "right") - 1
@@ -200,8 +221,18 @@ class Windows:
         batches = (self.cut(origins[at : at + _FORECAST_BATCH]) for at in range(0, len(origins), _FORECAST_BATCH))
         return np.concatenate([restore(network(*inputs), level, spread) for inputs, level, spread in batches])
 
-    def naive_forecast(self, origins: Array) -> Array:
+    @property
+    def default_season(self) -> int:
+        """One that the lookback holds, and so every window can repeat."""
+        return self.panel.clock.season(self.encoding.lookback, self.encoding.horizon)
+
+    def repeat_season(self, origins: Array, season: int) -> Array:
+        """The last `season` steps again, or the default season where the series is not yet that long."""
+        season = min(season, len(self._target))
+        seasons = np.where(self.steps_before(origins) >= season, season, self.default_season)[:, None]
+        return self._target[origins[:, None] - seasons + self._ahead % seasons]
+
+    def naive_forecast(self, origins: Array, season: int | None = None) -> Array:
         """The last season again, for every quantile."""
-        season = self.panel.clock.season(self.encoding.lookback, self.encoding.horizon)
-        repeated = self._target[origins[:, None] - season + self._ahead % season]
+        repeated = self.repeat_season(origins, season or self.default_season)
         return np.repeat(repeated[..., None], len(self.encoding.quantiles), -1)

@@ -1,6 +1,7 @@
 """The HTML report."""
 
 import base64
+import re
 import shutil
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -9,8 +10,9 @@ import numpy as np
 import pytest
 
 import minqat as mq
+from minqat.forecast.saved import TrainingState
 from minqat.forecast.summary import run_table
-from tests.support.tables import run_command
+from tests.support.tables import run_command, shops
 
 HOSTILE = ["<script>alert(1)</script>", '"><img src=x onerror=alert(1)>', r"$\frac{$ 温度 &amp;"]
 TINY = {"lookback": 6, "hidden": 4, "heads": 2, "batch": 4, "steps": 4, "device": "numpy"}
@@ -46,7 +48,9 @@ def test_the_report_is_whole_and_names_stay_text(run, capsys):
     assert all(any(name in text for text in page.texts) for name in HOSTILE)
     assert {cell for row in run_table(result.metrics)[1] for cell in row if cell} <= set(page.texts)
     assert "Mean q-risk on validation, against size" in page.texts
-    assert len(page.sources) == 6 + 3 + 2 + 6 + 1  # forecasts, training, layers, histograms, attention
+    assert (
+        len(page.sources) == 6 + 3 + 2 + 3 + 2 + 6 + 1
+    )  # forecasts, steps, worst, training, layers, histograms, attention
     for source in page.sources:
         kind, _, content = source.partition(",")
         assert kind == "data:image/svg+xml;base64"
@@ -61,6 +65,30 @@ def test_train_writes_a_report_on_the_smallest_model(tmp_path, capsys):
     assert "Forecasts of y" in Page(tmp_path / "report.html").texts
     assert run_command(capsys, *arguments, "--force", "--no-report").status == 0
     assert not (tmp_path / "report.html").exists()
+
+
+def test_plots_have_dates_and_the_naive_line_and_the_worst_series_comes_first(tmp_path):
+    table = shops(names=("a", "b", "c"))
+    table["sales"][-3:] += 500  # the last window of the last shop
+    mq.forecast.train(table, "sales", time="day", series="shop", out=tmp_path, horizon=3, qat_steps=0, **TINY)
+    page = Page(mq.forecast.write_report(tmp_path))
+    plot = base64.b64decode(page.sources[0].partition(",")[2]).decode()  # matplotlib keeps each text as a comment
+    assert re.findall(r"<!-- (2024.*?) -->", plot) == ["2024-02-12", "2024-02-15", "2024-02-18"]
+    assert "<!-- naive -->" in plot
+    texts = [text for text in page.texts[page.texts.index("The worst series") :] if text.strip()]
+    assert texts[texts.index("worst series") + 7] == "c"
+    assert next(text for text in texts if ", from " in text) == "c, from 2024-02-27"
+
+
+def test_the_json_has_the_importances_that_the_model_computes(run):
+    folder, result = run
+    importance, state = result.metrics["importance"], TrainingState.load(folder)
+    assert (importance["future"], importance["static"]) == ({HOSTILE[2]: 1}, {"s": 1})
+    inputs = [state.states["sample"][name] for name in state.encoding.inputs]
+    codes = next(each for name, each in result.model.trace(*inputs).items() if name.startswith("past.softmax"))
+    grid = next(each for name, each in result.model.network.values() if name.startswith("past.softmax"))
+    weights = grid.dequantize(codes).mean((0, 1))
+    assert importance["past"] == pytest.approx({HOSTILE[0]: weights[0], HOSTILE[2]: weights[1]}, abs=0.01)
 
 
 def test_refusals(run, tmp_path, monkeypatch):

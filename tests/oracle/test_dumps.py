@@ -124,5 +124,5 @@ def test_the_commands(run, model, dump):
     assert "not a minqat-dump file" in run("check", OURS, "--against", THEIRS, status=2)
     assert "--against" in run("check", OURS, status=2)
     assert "--model" in run("vectors", "model", "-o", OURS, status=2)
-    assert "one of the files to read" in run(*write, "-o", "model.safetensors", status=2)
+    assert "would replace" in run(*write, "-o", "model.safetensors", status=2)
     assert "--dialect is for an op" in run(*write, "-o", OURS, "--dialect", "onnx", status=2)

@@ -7,9 +7,9 @@ import json
 from pathlib import Path
 
 from minqat.core.errors import MinqatError
+from minqat.forecast import summary
 from minqat.forecast.outputs import protect_run, protect_table
 from minqat.forecast.saved import METRICS_FILE, TrainingState
-from minqat.forecast.summary import run_notes, run_table
 from minqat.io.files import PathLike, write_bytes
 
 REPORT_FILE = "report.html"
@@ -17,6 +17,14 @@ REPORT_FILE = "report.html"
 
 def can_plot() -> bool:
     return importlib.util.find_spec("matplotlib") is not None
+
+
+def _read_through(metrics: summary.Metrics) -> None:
+    """These read all of it that the page does."""
+    summary.run_table(metrics), summary.run_notes(metrics), summary.defeat(metrics)
+    if summary.has_breakdown(metrics):
+        summary.error_table(metrics), summary.step_table(metrics, len(metrics["by_step"]))
+        summary.series_note(metrics), summary.worst_series_table(metrics, len(metrics["by_series"]))
 
 
 def write_report(run: PathLike, out: PathLike | None = None) -> Path:
@@ -35,7 +43,7 @@ def write_report(run: PathLike, out: PathLike | None = None) -> Path:
     protect_table(path, state.data)
     try:
         metrics = json.loads((folder / METRICS_FILE).read_bytes())
-        run_table(metrics), run_notes(metrics)  # these read all of it that the page does
+        _read_through(metrics)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise MinqatError(f"{folder / METRICS_FILE} is not as training wrote it: {error!r}") from None
     write_bytes(path, page(state, metrics).encode(errors="replace"))

@@ -14,6 +14,8 @@ h2 { font-size: 1.25rem; margin: 2.2rem 0 .3rem; padding-top: .8rem; border-top:
 p { max-width: 50rem; margin: .4rem 0; color: #434c5e }
 .cards { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 21rem), 1fr)); gap: 1rem 1.5rem;
          margin-top: .8rem }
+.defeat { max-width: none; margin: .8rem 0; padding: .6rem 1rem; border-left: 4px solid #c62828; background: #fdecea;
+          color: #1c2330; font-weight: 600 }
 figure { margin: 0 } img { width: 100%; display: block }
 figcaption { font-size: .9rem; font-weight: 600 }
 .scroll { overflow-x: auto; margin: .6rem 0 }

@@ -11,12 +11,15 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from minqat.core.op import Array
 from minqat.forecast.saved import History
+from minqat.forecast.windows import time_labels
 
 Arguments = ParamSpec("Arguments")
-BLUE, ORANGE, INK, GREY = "#2a6fdb", "#e07b16", "#1c2330", "#8a93a5"
+_TIME_TICKS = 4  # at most: more dates would run into each other
+BLUE, ORANGE, GREEN, INK, GREY = "#2a6fdb", "#e07b16", "#2e8b57", "#1c2330", "#8a93a5"
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "svg.hashsalt": "minqat",  # the same run gives the same file
@@ -37,28 +40,62 @@ def _plot(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Argume
             figure, file = Figure(figsize=(4.2, 2.6), layout="constrained"), io.BytesIO()
             draw(axes := figure.add_subplot(), *arguments, **options)
             if labels := axes.get_legend_handles_labels()[1]:
-                figure.legend(loc="outside upper right", ncols=len(labels), handlelength=1.3, columnspacing=1)
+                figure.legend(
+                    loc="outside upper right", ncols=len(labels), handlelength=1.3, columnspacing=0.8, handletextpad=0.4
+                )
             figure.savefig(file, format="svg", metadata={"Date": None})
         return file.getvalue()
 
     return svg
 
 
+def _mark_times(axes: Axes, steps: Array, times: Array) -> None:
+    """Steps are evenly spaced and only labelled with times, so that weekends and closed hours leave no gaps."""
+    first_ahead, apart = int(np.flatnonzero(steps == 1)[0]), -(-len(steps) // _TIME_TICKS)
+    marked = slice(first_ahead % apart, None, apart)
+    axes.set_xticks(steps[marked], [label.replace(" ", "\n") for label in time_labels(times[marked])])
+    if times.dtype.kind != "M":
+        axes.set_xlabel("time")
+
+
 @_plot
-def forecast(axes: Axes, target: Array, quantiles: Array, in_float: Array, middle: int, band: str) -> None:
-    """`target` ends with the horizon that the two forecasts cover."""
+def forecast(
+    axes: Axes,
+    target: Array,
+    times: Array | None,
+    naive: Array,
+    quantiles: Array,
+    in_float: Array,
+    middle: int,
+    band: str,
+) -> None:
+    """`target` and `times` end with the horizon that the three forecasts cover."""
     horizon = len(quantiles)
     target, ahead = target[-2 * horizon - 12 :], np.arange(1, horizon + 1)
-    marker = "." if horizon < 8 else None
-    axes.plot(np.arange(horizon + 1 - len(target), horizon + 1), target, color=INK, label="actual", marker=marker)
+    steps, marker = np.arange(horizon + 1 - len(target), horizon + 1), "." if horizon < 8 else None
+    axes.plot(steps, target, color=INK, label="actual", marker=marker)
     if quantiles.shape[1] > 1:
         spans = ahead if horizon > 1 else np.array([0.7, 1.3])
         low, high = (np.broadcast_to(edge, spans.shape) for edge in (quantiles[:, 0], quantiles[:, -1]))
         axes.fill_between(spans, low, high, color=BLUE, alpha=0.2, linewidth=0, label=band)
     axes.plot(ahead, quantiles[:, middle], color=BLUE, label="integer", marker=marker)
     axes.plot(ahead, in_float[:, middle], color=ORANGE, linestyle=":", label="float", marker=marker)
+    axes.plot(ahead, naive, color=GREEN, linestyle="--", linewidth=0.9, label="naive", marker=marker, zorder=1.5)
     axes.axvline(0.5, color=GREY, linewidth=0.6)
+    if times is None:
+        axes.set_xlabel("steps ahead")
+    else:
+        _mark_times(axes, steps, times[-len(steps) :])
+
+
+@_plot
+def by_step(axes: Axes, model: Sequence[float | None], naive: Sequence[float | None]) -> None:
+    steps, marker = np.arange(1, len(model) + 1), "." if len(model) <= 24 else None
+    axes.plot(steps, np.array(model, float), color=BLUE, label="integer", marker=marker)
+    axes.plot(steps, np.array(naive, float), color=GREEN, linestyle="--", label="naive", marker=marker)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set_xlabel("steps ahead")
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
 
 
 def _first_step(phase: str, history: Mapping[str, History]) -> int:

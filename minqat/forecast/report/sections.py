@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from minqat.core.device import NUMPY
 from minqat.core.op import Array
-from minqat.core.rewrite import subgraph
 from minqat.forecast import summary
+from minqat.forecast.explanation import explain
 from minqat.forecast.report import plots
 from minqat.forecast.report.markup import Html, bar, card, cards, document, table, tag
 from minqat.forecast.sample import Sample
 from minqat.forecast.saved import TrainingState
 from minqat.forecast.scores import central
 from minqat.forecast.windows import evenly
-from minqat.integer.audit import SiteAudit, audit, simulate
+from minqat.integer.audit import SiteAudit, audit
 from minqat.integer.encoding import Encoding, restore
 from minqat.integer.lowering import convert
 from minqat.quant.prepare import Prepared
 from minqat.runtime.plan import Plan
 
 _SHOWN = 6  # forecasts, and histograms
+_WORST_LISTED = 10  # series
+_GROUPS = {"past": "Inputs of the past", "future": "Inputs of the future", "static": "Static inputs"}
 
 
 def page(state: TrainingState, metrics: summary.Metrics) -> str:
@@ -36,9 +38,13 @@ def page(state: TrainingState, metrics: summary.Metrics) -> str:
     )
     return document(
         f"Forecasts of {state.columns.target}",
+        *([tag("p", defeat, class_="defeat")] if (defeat := summary.defeat(metrics)) else []),
         tag("p", introduction),
-        *_forecasts(state, prepared, sample),
+        tag("h2", "Forecasts on the test rows"),
+        _forecasts(state, prepared, sample),
         *_scores(metrics),
+        *_errors_by_step(metrics),
+        *_worst_series(state, prepared, metrics),
         *_training(state, metrics),
         *_layers(sites, len(sample.titles)),
         *_histograms(sites),
@@ -46,23 +52,57 @@ def page(state: TrainingState, metrics: summary.Metrics) -> str:
     )
 
 
-def _forecasts(state: TrainingState, prepared: Prepared, sample: Sample) -> Iterator[Html]:
+def _naive(state: TrainingState, sample: Sample) -> Array:
+    """Release 0.1 did not keep its naive forecast, but repeated a season that lies within the lookback."""
+    if sample.naive is not None:
+        return sample.naive
+    lookback, horizon = state.encoding.lookback, state.encoding.horizon
+    season = state.clock.season(lookback, horizon)
+    return sample.target[:, lookback - season + np.arange(horizon) % season]
+
+
+def _forecasts(state: TrainingState, prepared: Prepared, sample: Sample) -> Html:
     levels, networks = state.encoding.quantiles, (convert(prepared), Plan(state.float_model().to(NUMPY)))
     chosen = evenly(np.arange(len(sample.titles)), _SHOWN)
     inputs, scaling = [x[chosen] for x in sample.inputs], (sample.level[chosen], sample.spread[chosen])
     integer, in_float = (restore(network(*inputs), *scaling) for network in networks)
     band = f"P{100 * levels[0]:g} to P{100 * levels[-1]:g}"
-    yield tag("h2", "Forecasts on the test rows")
-    yield cards(
-        card(sample.titles[window], plots.forecast(sample.target[window], ours, theirs, central(levels), band))
-        for window, ours, theirs in zip(chosen, integer, in_float)
-    )
+    naive, figures = _naive(state, sample), []
+    for at, ours, theirs in zip(chosen, integer, in_float):
+        times = None if sample.times is None else sample.times[at]
+        plot = plots.forecast(sample.target[at], times, naive[at], ours, theirs, central(levels), band)
+        figures.append(card(sample.titles[at], plot))
+    return cards(figures)
 
 
 def _scores(metrics: summary.Metrics) -> Iterator[Html]:
     yield tag("h2", "Float, PTQ and QAT")
     yield table(*summary.run_table(metrics))
+    if summary.has_breakdown(metrics):
+        yield table(*summary.error_table(metrics))
     yield from (tag("p", note) for note in summary.run_notes(metrics))
+
+
+def _errors_by_step(metrics: summary.Metrics) -> Iterator[Html]:
+    if not summary.has_breakdown(metrics):
+        return
+    steps, figures = metrics["by_step"], []
+    for score, caption in (("mae", "MAE"), ("wape", "WAPE, %"), ("mase", "MASE")):
+        model, naive = ([step[score][name] for step in steps] for name in ("qat", "naive"))
+        if any(value is not None for value in model):
+            figures.append(card(caption, plots.by_step(model, naive)))
+    yield tag("h2", "Error by step")
+    yield tag("p", "Test windows start a horizon apart, so a step may always fall on the same hour or weekday.")
+    yield cards(figures)
+
+
+def _worst_series(state: TrainingState, prepared: Prepared, metrics: summary.Metrics) -> Iterator[Html]:
+    if not summary.has_breakdown(metrics) or "worst" not in state.states:  # one series has no worst
+        return
+    yield tag("h2", "The worst series")
+    yield tag("p", f"{summary.series_note(metrics)} These have the highest MASE, and each plot is one's worst window.")
+    yield table(*summary.worst_series_table(metrics, _WORST_LISTED))
+    yield _forecasts(state, prepared, Sample.from_tensors(state.states["worst"], state.encoding))
 
 
 def _training(state: TrainingState, metrics: summary.Metrics) -> Iterator[Html]:
@@ -109,29 +149,18 @@ def _histograms(sites: Sequence[SiteAudit]) -> Iterator[Html]:
     yield cards(figures)
 
 
-def _importance(caption: str, names: Sequence[str], weights: Array | None) -> Html:
-    """A lone variable needs no selecting, and has all the weight."""
-    means = np.ones(1) if weights is None else weights.reshape(-1, len(names)).mean(0)
-    rows = [(names[at], f"{means[at]:.0%}", bar(means[at] / means.max())) for at in np.argsort(-means)]
+def _importance(caption: str, weights: Mapping[str, float]) -> Html:
+    rows = [(name, f"{weight:.0%}", bar(weight / max(weights.values()))) for name, weight in weights.items()]
     return card(caption, table([], rows))
 
 
 def _explanations(encoding: Encoding, prepared: Prepared, sample: Sample) -> Iterator[Html]:
-    values = simulate(prepared.graph, sample.inputs)
-    results = {node.name: [values[t.key] for t in node.outputs] for node in subgraph(prepared.graph).nodes}
-    figures = []
-    for caption, scope, kinds in (
-        ("Inputs of the past", "past", ("observed", "known")),
-        ("Inputs of the future", "future", ("known",)),
-        ("Static inputs", "static.selection", ("static",)),
-    ):
-        members = [encoding.inputs.get(f"{kind}_{sort}", []) for kind in kinds for sort in ("real", "category")]
-        if names := [variable.name for variables in members for variable in variables]:
-            figures.append(_importance(caption, names, results[f"{scope}.softmax"][0] if names[1:] else None))
+    importance, attention = explain(prepared, encoding, sample.inputs)
+    figures = [_importance(_GROUPS[group], weights) for group, weights in importance.items()]
     yield tag("h2", "What the model looks at")
     yield tag(
         "p",
         "Mean weights of variable selection and of attention. Read them as hints: an input with a small weight can "
         "still decide the forecast, and one with a large weight can be unused.",
     )
-    yield cards([*figures, card("Attention", plots.attention(results["attention.attention"][1].mean((0, 1))))])
+    yield cards([*figures, card("Attention", plots.attention(attention))])

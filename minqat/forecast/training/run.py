@@ -5,17 +5,24 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from minqat.core.device import Device
+import numpy as np
+
+from minqat.core.device import NUMPY, Device
 from minqat.core.errors import NotFiniteError
 from minqat.core.op import Array
+from minqat.forecast.breakdown import Breakdown, worst_first
+from minqat.forecast.explanation import explain
+from minqat.forecast.naive import SEASON_KEY, describe_naive
 from minqat.forecast.report import REPORT_FILE
 from minqat.forecast.sample import Sample
 from minqat.forecast.saved import LAST_GOOD, METRICS_FILE, MODEL_FILE, TRAINING_FILE, TrainingState
-from minqat.forecast.scores import central, drift, score
+from minqat.forecast.scores import central, drift, loses_to_naive, score
+from minqat.forecast.summary import defeat
 from minqat.forecast.tables.source import Data
 from minqat.forecast.tft import TFT
 from minqat.forecast.training.checkpointer import Checkpointer
@@ -28,6 +35,10 @@ from minqat.quant.comparison import error_reduction
 from minqat.quant.prepare import Prepared
 from minqat.quant.weights import FormatQuantizer, WeightQuantizer
 from minqat.runtime.ranks import join
+
+log = logging.getLogger("minqat")
+
+_WORST_SERIES = 3  # of which the report plots a window each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +97,8 @@ def train(
         if checkpointer.failure:
             kept = f" The best model from before that is in {folder}." if folder else ""
             raise NotFiniteError(f"{checkpointer.failure}{kept}")
+    if not ranks.rank and (warning := defeat(metrics)):
+        log.warning("%s", warning)
     return Run(first.model, metrics, {name: result.model for name, result in results.items()})
 
 
@@ -99,10 +112,12 @@ def _train(trainer: Trainer) -> dict[str, _Result]:
     trainer.require_memory(model, widths)
     history = {"float": trainer.train_float(model)}
     task = checkpoint.data, checkpoint.columns, checkpoint.clock, checkpoint.encoding
-    states = {"float": model.state_dict(), "sample": Sample.of(windows, trainer.test).tensors(windows.encoding)}
+    sample = Sample.of(windows, trainer.test, trainer.naive_season)
+    states = {"float": model.state_dict(), "sample": sample.tensors(windows.encoding)}
     state = TrainingState(*task, checkpoint.settings, history, states)
 
-    baselines = {"naive": windows.naive_forecast(trainer.test), "float": trainer.test_forecast("float", model)}
+    naive = windows.naive_forecast(trainer.test, trainer.naive_season)
+    baselines = {"naive": naive, "float": trainer.test_forecast("float", model)}
     if checkpoint.float_control:
         control, history["float_control"] = trainer.fine_tuned("float control", model, teacher=model)
         baselines["float_control"] = trainer.test_forecast("float control", control)
@@ -140,12 +155,14 @@ def _quantize(trainer: Trainer, model: TFT, state: TrainingState, baselines: dic
     state = dataclasses.replace(state, settings=settings, history=history, states=states)
 
     prepared = {"ptq": calibrated, "qat": tuned}
-    deployed = {name: _deployed(each, state, trainer.resources.threads) for name, each in prepared.items()}
+    deployed = {name: _deployed(each, state, trainer) for name, each in prepared.items()}
     labels = {name: f"{name.upper()} {settings.bits}" for name in prepared}
     forecasts = baselines | {name: trainer.test_forecast(labels[name], each) for name, each in deployed.items()}
     simulated = {name: trainer.test_forecast(f"{labels[name]}, simulated", each) for name, each in prepared.items()}
     actual, middle = windows.actual(trainer.test), str(settings.quantiles[central(settings.quantiles)])
-    metrics = {"bits": settings.bits, **score(forecasts, actual, settings.quantiles)}
+    scores, breakdown = score(forecasts, actual, settings.quantiles), Breakdown(windows, trainer.test)
+    metrics: dict[str, Any] = {"loses_to_naive": loses_to_naive(scores, "qat"), "bits": settings.bits, **scores}
+    metrics |= breakdown.overall(forecasts) | {"naive": describe_naive(windows, trainer.test, trainer.naive_season)}
     metrics["drift"] = {name: drift(f, forecasts["float"]) for name, f in forecasts.items() if name in prepared}
     metrics["gain"] = max(-1e9, error_reduction(*(metrics["q_risk"][name][middle] for name in prepared)))
     metrics["kept"] = "qat" if tuning.kept_step else "ptq"
@@ -159,13 +176,26 @@ def _quantize(trainer: Trainer, model: TFT, state: TrainingState, baselines: dic
     parameters = deployed["qat"].about["parameters"]
     metrics["bytes"] = {"float": 4 * parameters, **{name: each.nbytes for name, each in deployed.items()}}
     metrics |= {"parameters": parameters, "kept_wider": _kept_wider(tuned), "test_windows": len(trainer.test)}
-    return _Result(deployed["qat"], state, metrics | {"device": str(model.device)})
+    metrics |= {"device": str(model.device), "importance": _importance(state)}
+    compared = {name: forecasts[name] for name in ("naive", "qat")}
+    metrics |= {"by_step": breakdown.by_step(compared), "by_series": breakdown.by_series(compared)}
+    if len(worst := worst_first(metrics["by_series"], "qat")[:_WORST_SERIES]) > 1:
+        origins = np.array([breakdown.worst_window(forecasts["qat"], at) for at in worst])
+        state.states["worst"] = Sample.of(windows, origins, trainer.naive_season).tensors(state.encoding)
+    return _Result(deployed["qat"], state, metrics)
 
 
-def _deployed(prepared: Prepared, state: TrainingState, threads: int | None) -> IntegerModel:
+def _importance(state: TrainingState) -> dict[str, dict[str, float]]:
+    """On the windows that the run keeps, so that the report shows the same."""
+    sample = Sample.from_tensors(state.states["sample"], state.encoding)
+    return explain(state.prepared_model().to(NUMPY), state.encoding, sample.inputs).importance
+
+
+def _deployed(prepared: Prepared, state: TrainingState, trainer: Trainer) -> IntegerModel:
     bare = convert(prepared)
     task = {name: dataclasses.asdict(getattr(state, name)) for name in ("encoding", "columns", "clock")}
-    return IntegerModel(bare.network, bare.about | task | {"bits": state.settings.bits}, bare.device, threads)
+    about = bare.about | task | {"bits": state.settings.bits, SEASON_KEY: trainer.naive_season}
+    return IntegerModel(bare.network, about, bare.device, trainer.resources.threads)
 
 
 def _kept_wider(prepared: Prepared) -> dict[str, dict[str, int]]:

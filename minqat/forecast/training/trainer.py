@@ -17,6 +17,7 @@ from minqat.core.errors import MinqatError, NotFiniteError
 from minqat.core.op import Array
 from minqat.core.tape import no_grad
 from minqat.core.tensor import Tensor
+from minqat.forecast.naive import best_season
 from minqat.forecast.saved import History
 from minqat.forecast.scores import q_risks
 from minqat.forecast.settings import Settings
@@ -65,6 +66,7 @@ class Trainer:
                 f"{np.ptp(split_edges(panel), axis=1).max()}. Lower --lookback or --horizon."
             )
         windows.warn_of_unused(self.training, "too few training rows to learn from")
+        self.naive_season = best_season(windows, self.validation)
 
     def with_settings(self, settings: Settings) -> Trainer:
         other = copy.copy(self)
