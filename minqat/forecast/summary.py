@@ -102,7 +102,7 @@ def worst_series_table(metrics: Metrics, count: int) -> Table:
 def series_note(metrics: Metrics) -> str:
     name, records = saved_name(metrics), metrics["by_series"]
     lost = sum(each["mae"][name] > each["mae"]["naive"] for each in records)
-    return f"The model has a higher MAE than the naive forecast on {lost:,} of {len(records):,} series."
+    return f"The model has a higher MAE than the naive forecast on {lost:,} of the {len(records):,} series scored."
 
 
 def _last(steps: int) -> str:

@@ -53,7 +53,7 @@ def _mark_times(axes: Axes, steps: Array, times: Array) -> None:
     """Steps are evenly spaced and only labelled with times, so that weekends and closed hours leave no gaps."""
     first_ahead, apart = int(np.flatnonzero(steps == 1)[0]), -(-len(steps) // _TIME_TICKS)
     marked = slice(first_ahead % apart, None, apart)
-    axes.set_xticks(steps[marked], [label.replace(" ", "\n") for label in time_labels(times[marked])])
+    axes.set_xticks(steps[marked], [label.replace(" ", "\n") for label in time_labels(times[marked])], fontsize=8)
     if times.dtype.kind != "M":
         axes.set_xlabel("time")
 
