@@ -170,5 +170,6 @@ def attention(axes: Axes, weights: Array) -> None:
         weights, "Blues", aspect="auto", origin="lower", extent=edges, interpolation="nearest", vmin=0
     )
     axes.figure.colorbar(picture, ax=axes)
+    axes.locator_params(nbins=6, integer=True, min_n_ticks=1)
     axes.set_xlabel("the step that is attended to")
     axes.set_ylabel("the step that is forecast")
