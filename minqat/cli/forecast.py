@@ -53,6 +53,7 @@ DateFormat = Annotated[str | None, _spelling("Such as %d/%m/%Y, when the dates a
 Decimal = Annotated[str | None, _spelling("The decimal mark, . or , when the numbers are ambiguous.", "MARK")]
 Separator = Annotated[str | None, _spelling("Between cells, such as ; or tab, when it is ambiguous.", "MARK")]
 TextEncoding = Annotated[str | None, _spelling("Such as cp1252 or utf-16. The default is utf-8.", "NAME")]
+TimeZone = Annotated[str | None, _spelling("Such as Europe/Berlin, for local days that were saved in UTC.", "ZONE")]
 
 
 def given(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
@@ -79,6 +80,7 @@ def train(
     decimal: Decimal = None,
     separator: Separator = None,
     encoding: TextEncoding = None,
+    time_zone: TimeZone = None,
     lookback: Annotated[int | None, _setting("lookback", "Steps that the model reads.")] = None,
     horizon: Annotated[int | None, _setting("horizon", "Steps that it forecasts.")] = None,
     quantiles: Annotated[Several, _setting("quantiles", "The quantiles to forecast.")] = None,
@@ -170,6 +172,7 @@ def predict(
     decimal: Decimal = None,
     separator: Separator = None,
     encoding: TextEncoding = None,
+    time_zone: TimeZone = None,
     device: DeviceOption = "cpu",
     threads: ThreadsOption = None,
 ) -> None:
@@ -204,6 +207,7 @@ def evaluate(
     decimal: Decimal = None,
     separator: Separator = None,
     encoding: TextEncoding = None,
+    time_zone: TimeZone = None,
     device: DeviceOption = "cpu",
     threads: ThreadsOption = None,
     as_json: JsonOption = False,

@@ -30,7 +30,11 @@ def connect(subject: object) -> Iterator[DuckDBPyConnection]:
         with duckdb.connect(config=dict(settings)) as connection:  # type: ignore[arg-type]
             connection.execute("SET enable_progress_bar = false")
             yield connection
-    except duckdb.Error as error:
+    except (duckdb.Error, RuntimeError) as error:
+        if isinstance(error, duckdb.InterruptException) or str(error) == "Query interrupted":  # by Ctrl-C
+            raise KeyboardInterrupt from None
+        if not isinstance(error, duckdb.Error):
+            raise
         cause = " ".join(str(error).split("\n\n")[0].splitlines()[:3])
         mend = " If it is not UTF-8, give --encoding." if "unicode" in str(error).lower() else ""
         if "sniffing file" in cause:
@@ -48,6 +52,11 @@ def exact_path(path: PathLike) -> str:
 def plain_number(cell: str, mark: str) -> str:
     """SQL for a number with this decimal mark, as text that can be cast: with a point, and no grouping."""
     return f"replace(regexp_replace(replace({cell}, '−', '-'), '[^-+0-9a-zE{mark}]', '', 'g'), ',', '.')"
+
+
+def literal(text: str) -> str:
+    """Text in SQL."""
+    return "'" + text.replace("'", "''") + "'"
 
 
 def quoted(name: str) -> str:

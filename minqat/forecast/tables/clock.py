@@ -1,85 +1,124 @@
-"""A table's regular time step: seconds, business days, months, or a plain count."""
+"""A table's time step: which moments are steps, and how they go on into the future."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
+from minqat.forecast.tables.months import day_of_month, monthly_dates, on_day
 
-HOUR, DAY = 3600, 86400
-_A_DAY, _A_MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
-_EPOCH = np.datetime64("1970-01-01")
+HOUR, DAY, WEEK = 3600, 86400, 7 * 86400
+A_MONDAY = np.datetime64("1970-01-05", "s")
+_JITTER = 0.25  # of a step: a logger's fractions of a second are seldom exact
+_WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
-
-def _commonest_step(ticks: Array, same_series: Array) -> int:
-    steps = np.diff(ticks)[same_series]
-    values, counts = np.unique(steps[steps > 0], return_counts=True)
-    if not values.size:
-        raise MinqatError("Too few rows: no series has two different times.")
-    return int(values[counts.argmax()])
+Unit = Literal["number", "nanosecond", "second", "business day", "month"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Clock:
-    unit: Literal["number", "second", "business day", "month"] = "number"
+    unit: Unit = "number"
     step: int = 1
+    # Opening hours, as runs of steps that come round each week: (the first one's second since Monday, how many).
+    opening: tuple[tuple[int, int], ...] = ()
+    days: tuple[int, ...] = ()  # when a month has several steps, as (1, 15). Its last day is 31
+    # Whether times that have a zone are read by the wall clock, or in UTC. A model saved by 0.1 does not say.
+    local: bool | None = None
+    time_of_day: int | None = None  # in seconds, where all rows share it
 
     def __post_init__(self) -> None:
-        if self.unit not in ("number", "second", "business day", "month") or not 0 < self.step < 2**53:
+        if self.unit not in get_args(Unit) or not 0 < self.step < 2**53:
             raise MinqatError(f"{self.step} of {self.unit!r} is not a time step.")
+        object.__setattr__(self, "opening", tuple(tuple(run) for run in self.opening))
+        object.__setattr__(self, "days", tuple(self.days))
+        ends = [-1.0]
+        for first, count in self.opening:
+            ends += [first, first + (count - 1) * self.step + 0.5]
+        if self.opening and not (self.unit == "second" and (np.diff([*ends, WEEK]) > 0).all()):
+            raise MinqatError(f"{self.opening} are not the opening hours of a week.")
+        if self.days and not (self.unit == "month" and (np.diff([0, *self.days, 32]) > 0).all()):
+            raise MinqatError(f"{self.days} are not days of a month.")
 
-    @staticmethod
-    def infer(times: Array, same_series: Array) -> Clock:
-        """From times sorted within series. `same_series` compares each row with the next."""
-        ticks: Array = times.astype(np.int64)
-        step = _commonest_step(ticks, same_series)
-        if times.dtype.kind != "M":
-            return Clock("number", step)
-        days = times.astype("datetime64[D]")
-        same_day_of_month = np.ptp(days - days.astype("datetime64[M]")).astype(int) == 0
-        if step > 27 * DAY and (same_day_of_month or (np.diff(ticks)[same_series] % step).any()):
-            return Clock("month", _commonest_step(Clock("month").ticks(times), same_series))
-        if step == DAY and np.is_busday(days).all() and np.ptp(days).astype(int) > 7:
-            return Clock("business day")
-        return Clock("second", step)
+    @property
+    def slots(self) -> Array:
+        """Each step of the opening hours, in seconds since Monday."""
+        return np.concatenate([first + np.arange(count) * self.step for first, count in self.opening])
+
+    def is_open(self, times: Array) -> Array:
+        if not self.opening:
+            return np.ones(len(times), bool)
+        return np.isin((times - A_MONDAY).astype(np.int64) % WEEK, self.slots)
 
     def ticks(self, times: Array) -> Array:
-        """Times as a count of this clock's unit."""
-        if (times.dtype.kind == "M") == (self.unit == "number"):
-            raise MinqatError("The time column must hold dates, or plain numbers, as it did in training.")
+        """Times as a count of this clock's unit, or of its steps where they are not evenly spaced."""
+        if self.opening:
+            weeks, seconds = np.divmod((times - A_MONDAY).astype(np.int64), WEEK)
+            return weeks * len(self.slots) + np.searchsorted(self.slots, seconds)
         if self.unit == "business day":
             days = times.astype("datetime64[D]")
             if not np.is_busday(days).all():
                 raise MinqatError(f"The model counts business days, but {days[~np.is_busday(days)][0]} is not one.")
-            return np.busday_count(_EPOCH, days)
-        return times.astype("datetime64[M]" if self.unit == "month" else times.dtype).astype(np.int64)
+            return np.busday_count(A_MONDAY.astype("datetime64[D]"), days)
+        if self.unit == "month":
+            months = times.astype("datetime64[M]").astype(np.int64)
+            return months * len(self.days) + np.searchsorted(self.days, day_of_month(times)) if self.days else months
+        return times.astype(np.int64)
 
-    def grid(self, times: Array, length: int) -> Array:
-        """`length` steps from the first of one series' `times`."""
-        steps = np.arange(length) * self.step
-        if self.unit in ("number", "second"):
-            return times[0] + (steps if self.unit == "number" else steps * np.timedelta64(1, "s"))
+    def steps_between(self, times: Array) -> tuple[Array, Array]:
+        """From each time to the next: how many steps, and whether the later one falls between two."""
+        distances = np.diff(self.ticks(times))
+        if self.unit == "nanosecond":
+            steps = distances * (1000 / self.step)  # such times are held in microseconds
+            return np.rint(steps).astype(np.int64), np.abs(steps - np.rint(steps)) > _JITTER
+        if self.days:
+            return distances, ~np.isin(day_of_month(times[1:]), self.days)
+        steps, remainders = np.divmod(distances, 1 if self.opening else self.step)
+        return steps, remainders != 0
+
+    def grid(self, times: Array, steps: Array) -> Array:
+        """The moments that are so many `steps` after the last of one series' `times`."""
+        last = times[-1]
+        if self.opening:
+            weeks, slots = np.divmod(self.ticks(times[-1:]) + steps, len(self.slots))
+            return A_MONDAY + (weeks * WEEK + self.slots[slots]).astype("timedelta64[s]")
+        if self.unit == "number":
+            return last + steps * self.step
+        if self.unit == "nanosecond":
+            return last + np.rint(steps * (self.step / 1000)).astype("timedelta64[us]")
+        if self.unit == "second":
+            return last + (steps * self.step).astype("timedelta64[s]")
         days = times.astype("datetime64[D]")
-        time_of_day = times[-1] - days[-1]
         if self.unit == "business day":
-            return np.busday_offset(days[0], steps) + time_of_day
-        # The series' commonest day of the month, where every month's last day counts as the 31st.
-        months = days.astype("datetime64[M]")
-        day = np.bincount(np.where(days + _A_DAY == months + _A_MONTH, 30, (days - months).astype(int))).argmax()
-        firsts, next_firsts = ((months[0] + (steps + later) * _A_MONTH).astype("datetime64[D]") for later in (0, 1))
-        return np.minimum(firsts + day * _A_DAY, next_firsts - _A_DAY) + time_of_day
+            dates = np.busday_offset(days[-1], steps * self.step)
+        elif self.days:
+            months, parts = np.divmod(self.ticks(days[-1:]) + steps, len(self.days))
+            dates = on_day(months.astype("datetime64[M]"), np.array(self.days)[parts])
+        else:
+            dates = monthly_dates(days, (self.ticks(days[-1:]) + steps * self.step).astype("datetime64[M]"))
+        return dates + (last - days[-1])
 
-    def _seconds(self) -> float:
-        return self.step * {"number": np.nan, "second": 1, "business day": 1.4 * DAY, "month": 30.44 * DAY}[self.unit]
+    @property
+    def seconds(self) -> float:
+        """In a usual step."""
+        month = 30.44 * DAY / max(1, len(self.days))
+        units = {"number": np.nan, "nanosecond": 1e-9, "second": 1, "business day": 1.4 * DAY, "month": month}
+        return self.step * units[self.unit]
 
     def seasons(self) -> list[int]:
         """The steps in each natural cycle that holds a whole number of them, shortest first."""
-        cycles = [cycle / self._seconds() for cycle in (DAY, 7 * DAY, 365.25 * DAY) if self.unit != "number"]
-        return [round(steps) for steps in cycles if round(steps) >= 2 and abs(steps / round(steps) - 1) < 0.01]
+        if self.opening:
+            a_day = np.unique(self.slots // DAY, return_counts=True)[1]
+            cycles = sorted({int(a_day[0]) if not np.ptp(a_day) else 0, int(a_day.sum())})
+        elif self.days:
+            cycles = [len(self.days), 12 * len(self.days)]
+        else:
+            exact = [cycle / self.seconds for cycle in (DAY, WEEK, 365.25 * DAY) if self.unit != "number"]
+            cycles = [round(steps) for steps in exact if abs(steps - round(steps)) < 0.01 * round(steps)]
+        return [steps for steps in cycles if steps >= 2]
 
     def season(self, lookback: int, horizon: int) -> int:
         """The steps in the shortest natural cycle that the lookback holds, or else the horizon."""
@@ -89,13 +128,27 @@ class Clock:
         """The calendar inputs that change at this step, and whose cycle training sees at least twice."""
         if self.unit == "number":
             return []
-        span = np.ptp(training_times).astype(np.int64) + self._seconds()
-        cycles = {"calendar.hour": DAY, "calendar.weekday": 7 * DAY, "calendar.month": 365 * DAY}
-        return [name for name, cycle in cycles.items() if self._seconds() < 0.9 * cycle and span >= 2 * cycle]
+        span = np.ptp(training_times) / np.timedelta64(1, "s") + self.seconds
+        cycles = {"calendar.hour": DAY, "calendar.weekday": WEEK, "calendar.month": 365 * DAY}
+        return [name for name, cycle in cycles.items() if self.seconds < 0.9 * cycle and span >= 2 * cycle]
 
     def __str__(self) -> str:
+        if self.days:
+            return f"1/{len(self.days)} month"
         step, unit = self.step, self.unit.replace("number", "step")
+        if unit == "nanosecond":
+            return f"{step / 1e6:g} ms"
         for seconds, name in ((DAY, "day"), (HOUR, "hour"), (60, "minute")):
             if unit == "second" and step % seconds == 0:
                 step, unit = step // seconds, name
         return f"{step} {unit}{'s' * (step != 1)}"
+
+    def opening_text(self) -> str:
+        """Such as "Mon, Tue 09:00 to 16:00; Sat 09:00 to 12:00"."""
+        weekdays, seconds = np.divmod(self.slots, DAY)
+        by_hours: dict[str, list[str]] = {}
+        for day in np.unique(weekdays):
+            ends = dict.fromkeys(seconds[weekdays == day][[0, -1]].tolist())
+            hours = " to ".join(f"{end // HOUR:02}:{end % HOUR // 60:02}" for end in ends) if seconds.any() else ""
+            by_hours.setdefault(hours, []).append(_WEEKDAYS[day])
+        return "; ".join(f"{', '.join(days)} {hours}".strip() for hours, days in by_hours.items())

@@ -11,7 +11,8 @@ from typing import Any
 from minqat.core.errors import MinqatError, suggest
 
 _LISTS = ("time", "series", "known", "observed", "static", "categorical", "missing")
-SPELLING = ("missing", "date_format", "decimal", "separator", "encoding")  # two files of one table may differ in these
+# Two files of one table may differ in these.
+SPELLING = ("missing", "date_format", "decimal", "separator", "encoding", "time_zone")
 
 
 def folded(name: str) -> str:
@@ -22,7 +23,7 @@ def folded(name: str) -> str:
 def find_column(name: str, available: Iterable[str]) -> str:
     names = [each for each in available if each]
     matches = [each for each in names if each == name] or [each for each in names if folded(each) == folded(name)]
-    if matches and name not in matches and f"{name}_1" in names:  # how DuckDB renames a frame's "t" beside its "T"
+    if matches and name not in matches and f"{name}_1" in names:  # how DuckDB renames a file's "t" beside its "T"
         matches.append(f"{name}_1")
     if matches.count(name) > 1:
         raise MinqatError(f"Several columns are named {name!r}. Rename all but one.")
@@ -55,6 +56,7 @@ class Columns:
     decimal: str | None = None
     separator: str | None = None
     encoding: str = "utf-8"
+    time_zone: str | None = None  # in which to read times that have an offset
 
     def __post_init__(self) -> None:
         for name in _LISTS:
@@ -66,6 +68,8 @@ class Columns:
             raise MinqatError(f"The separator is one character or 'tab', not {self.separator!r}.")
         if self.decimal not in (None, ".", ","):
             raise MinqatError(f"The decimal mark is '.' or ',', not {self.decimal!r}.")
+        if self.time_zone is not None:
+            object.__setattr__(self, "time_zone", str(self.time_zone))
 
     @property
     def inputs(self) -> dict[str, Any]:

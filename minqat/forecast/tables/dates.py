@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import re
 from collections.abc import Callable, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
@@ -24,14 +27,22 @@ _DAYS = [
     "%Y%m%d",
     *(f"{order} {year}" for order in ("%d %m", "%m %d", "%d %b", "%b %d", "%d %B", "%B %d") for year in ("%Y", "%y")),
 ]
-_CLOCKS = ["", " %H", " %H %M", " %H %M %S", " %I %p", " %I %M %p", " %I %M %S %p"]
+_CLOCKS = ["", " %H", " %H %M", " %H %M %S", " %H %M %S %f", " %I %p", " %I %M %p", " %I %M %S %p"]
 _MONTHS = ["%Y %m", "%m %Y", "%Y %b", "%b %Y", "%Y %B", "%B %Y", "%b %y"]
 _DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _LAST_SHORT_YEAR = 2039
+_YEAR_AND_WEEK = r"(?i)((?:18|19|20)\d\d)(?:(?=\d\d)| |[-_/ ]?w(?:eek|k)? ?)(\d\d?)"
+_FIRST_WEEKDAY = {"%U": "0", "%W": "1", "%V": "1"}
+
+
+class Stamps(NamedTuple):
+    wall: Array  # as a local clock shows them, in datetime64[us], or int64 for a count of steps
+    utc: Array | None = None  # where they have an offset
 
 
 def _tidy(text: str) -> str:
-    """Without a date's midnight before a column of hours, the ".0" of a whole number, or a final "UTC"."""
+    """Without a date's midnight before a column of hours, or the ".0" of a whole number. "UTC" is an offset."""
+    text = re.sub(r"^(\d{4}-\d\d-\d\d[ T]\d\d:[\d:.]+) UTC$", r"\1Z", text)
     return re.sub(r" 00:00:00(?= \d)|(?<=\d)\.0(?= |$)| UTC$", "", text)
 
 
@@ -54,6 +65,9 @@ def _quarter(text: str) -> datetime:
 def _strptime(text: str, spelling: str) -> datetime:
     if spelling.startswith("%Y%m%d") and not text[:8].isdecimal():  # Python would settle for fewer digits
         raise ValueError(text)
+    for week, weekday in _FIRST_WEEKDAY.items():
+        if week in spelling and not re.search("%[aAuwdj]", spelling):  # Python ignores a week that has no day
+            text, spelling = f"{text} {weekday}", f"{spelling} %w"
     moment = datetime.strptime(text, spelling)
     return moment.replace(moment.year - 100) if "%y" in spelling and moment.year > _LAST_SHORT_YEAR else moment
 
@@ -78,32 +92,75 @@ def _reader(day: str, clocks: Sequence[str]) -> _Reader:
     return read
 
 
-def _read_all(read: _Reader, texts: Sequence[str]) -> Array | int:
-    """The times to the nearest second, or the index of the first text that does not fit."""
+def _week(text: str) -> datetime:
+    if not (match := re.fullmatch(_YEAR_AND_WEEK, text)):
+        raise ValueError(text)
+    return datetime.fromisocalendar(int(match[1]), int(match[2]), 1)
+
+
+def _are_weeks(texts: Sequence[str], expected: bool) -> bool:
+    """Whether "2024 7" or 202407 is a week and not a month. Unless weeks are expected, the column must show it."""
+    matches = list(itertools.takewhile(bool, (re.fullmatch(_YEAR_AND_WEEK, text) for text in texts)))
+    years, weeks = ({int(match[part]) for match in matches if match} for part in (1, 2))
+    if len(matches) < len(texts) or max(weeks) > 53:
+        return False
+    in_one_year = len(years) == 1 and max(weeks) > 13 and not texts[0].isdecimal()
+    return expected or in_one_year or "w" in texts[0].lower() or (max(weeks) >= 52 and len(years) > 1)
+
+
+def _read_all(read: _Reader, texts: Sequence[str]) -> list[datetime] | int:
+    """The times, or the index of the first text that does not fit."""
     moments = []
     for index, text in enumerate(texts):
         try:
             moments.append(read(text))
         except (ValueError, OverflowError, re.error):
             return index
-    times = np.array([moment.replace(tzinfo=None) for moment in moments], "datetime64[us]")
-    # Times with an offset become UTC. Days stay local, where daylight saving would move them by an hour.
-    if any(moment.tzinfo for moment in moments) and len({moment.time() for moment in moments}) > 1:
-        times -= np.array([moment.utcoffset() or timedelta() for moment in moments], "timedelta64[us]")
+    return moments
+
+
+def _stamps(moments: Sequence[datetime], zone: str | None) -> Stamps:
+    if zone is not None:
+        there = _zone(zone)
+        moments = [moment.astimezone(there) if moment.tzinfo else moment for moment in moments]
+    wall = np.array([moment.replace(tzinfo=None) for moment in moments], "datetime64[us]")
+    if not any(moment.tzinfo for moment in moments):
+        return Stamps(wall)
+    return Stamps(wall, wall - np.array([moment.utcoffset() or timedelta() for moment in moments], "timedelta64[us]"))
+
+
+def _zone(name: str) -> tzinfo | None:
+    try:
+        return datetime.strptime(name, "%z").tzinfo if name.startswith(("+", "-")) else ZoneInfo(name)
+    except (ValueError, LookupError, OSError):
+        raise MinqatError(f"There is no time zone {name!r}. Name one as Europe/Berlin, UTC or +05:30.") from None
+
+
+def to_seconds(times: Array) -> Array:
+    """To the nearest, since a spreadsheet's noon may be 11:59:59.998."""
     return (times + np.timedelta64(500, "ms")).astype("datetime64[s]")
 
 
-def _whole_numbers(texts: Sequence[str], column: str) -> Array:
+def _whole_numbers(texts: Sequence[str], column: str) -> Stamps:
     """Dates that have no separators, or else a count of steps."""
     spelling = _DIGITS.get(len(texts[0]))
     if spelling and all(len(text) == len(texts[0]) and text[:2] in ("18", "19", "20") for text in texts):
         dates = _read_all(_reader(spelling, [""]), texts)
         if not isinstance(dates, int):
-            return dates
+            return _stamps(dates, None)
     numbers = np.array([int(text) for text in texts])
     if numbers.min() > 10_000:  # as a spreadsheet's serial days and Unix times are
         log.warning("The numbers in %s, such as %s, are read as a count of steps and not as dates.", column, texts[0])
-    return numbers
+    return Stamps(numbers)
+
+
+def _weeks(texts: Sequence[str], column: str) -> Stamps:
+    if isinstance(mondays := _read_all(_week, texts), int):
+        raise MinqatError(
+            f"{texts[mondays]!r} in {column} is no week of the ISO calendar. If weeks count from the year's first "
+            "Sunday or Monday, give --date-format '%Y %U' or '%Y %W'."
+        )
+    return _stamps(mondays, None)
 
 
 def _readers(texts: Sequence[str], date_format: str | None) -> list[list[_Reader]]:
@@ -116,23 +173,28 @@ def _readers(texts: Sequence[str], date_format: str | None) -> list[list[_Reader
     return [[_iso], [_quarter] * quarters, spellings]
 
 
-def parse_times(texts: Sequence[str], date_format: str | None, column: str) -> Array:
-    """datetime64[s], or int64 for a column of whole numbers."""
+def parse_times(
+    texts: Sequence[str], date_format: str | None, column: str, zone: str | None = None, weeks: bool | None = None
+) -> Stamps:
+    """Times with an offset are moved to `zone`. `weeks` says whether to expect week numbers, where that is known."""
     if not date_format:
         texts = [_tidy(text) for text in texts]
+        if weeks is not False and _are_weeks(texts, bool(weeks)):
+            return _weeks(texts, column)
         if all(re.fullmatch(r"-?\d{1,18}", text) for text in texts):
             return _whole_numbers(texts, column)
     furthest = 0
     for readers in _readers(texts, date_format):
         results = [_read_all(read, texts) for read in readers]
         furthest = max([furthest, *(result for result in results if isinstance(result, int))])
-        if fitting := [result for result in results if not isinstance(result, int)]:
-            return _only_reading(fitting, texts, column)
+        if fitting := [_stamps(result, zone) for result in results if not isinstance(result, int)]:
+            _require_one_reading([to_seconds(each.wall) for each in fitting], texts, column)
+            return fitting[0]
     mend = f"It does not fit {date_format!r}." if date_format else "Give --date-format, such as '%d/%m/%Y %H:%M'."
     raise MinqatError(f"Cannot read {texts[furthest][:40]!r} in {column} as a date or a count of steps. {mend}")
 
 
-def _only_reading(readings: Sequence[Array], texts: Sequence[str], column: str) -> Array:
+def _require_one_reading(readings: Sequence[Array], texts: Sequence[str], column: str) -> None:
     for other in readings[1:]:
         if (differs := other != readings[0]).any():
             at = differs.argmax()
@@ -140,4 +202,3 @@ def _only_reading(readings: Sequence[Array], texts: Sequence[str], column: str) 
                 f"In {column}, {texts[at]!r} could be {readings[0][at]} or {other[at]}, and no row settles it. "
                 "Give --date-format, such as '%d/%m/%Y' or '%m/%d/%Y'."
             )
-    return readings[0]

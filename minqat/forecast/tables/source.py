@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import bz2
+import codecs
+import gzip
 import itertools
+import lzma
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from minqat.core.errors import MinqatError
+from minqat.forecast.tables import parquet
 from minqat.forecast.tables.columns import Columns, folded
+from minqat.forecast.tables.frames import plain_frame
 from minqat.io import duckdb
 
 if TYPE_CHECKING:
@@ -23,11 +28,19 @@ Data = Any  # a path, a data frame, or a dict of arrays
 
 _HEADER_WITHIN = 1000  # rows
 _COMMENT = r"^#+(\s+\D|$)"  # "#2" may be the name of a shop, and "#N/A" a value
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_NOT_READ = {
+    (".xlsx", ".xlsm", ".xlsb", ".xls"): ("an Excel workbook", "Save the sheet that holds the table as CSV."),
+    (".ods", ".numbers"): ("a spreadsheet", "Save the sheet that holds the table as CSV."),
+    (".zip", ".tar", ".tgz", ".7z", ".rar", ".zst"): ("an archive", "Unpack it, and name the table in it."),
+    (".feather", ".arrow"): ("an Arrow file", "Save it as Parquet, or pass the frame in Python."),
+}
 
 
 class Source(NamedTuple):
     rows: DuckDBPyRelation
     names: list[str]  # of its columns, up to the last one that has a name
+    zones: Mapping[str, str] = {}  # of the columns of times whose zone DuckDB has turned into UTC
 
 
 def is_path(data: Data) -> bool:
@@ -36,44 +49,42 @@ def is_path(data: Data) -> bool:
 
 def open_source(database: DuckDBPyConnection, data: Data, columns: Columns, scratch: Path) -> Source:
     if not is_path(data):
-        database.register("frame", _plain_frame(data))
-        rows = database.table("frame")
-    elif Path(data).suffix.lower() in (".parquet", ".pq"):
-        rows = database.read_parquet(duckdb.exact_path(data), hive_partitioning=False)
-    else:
-        _copy_as_utf8(data, columns.encoding, copy := scratch / "table.csv")
-        return _below_header(_all_rows(database, copy, columns.separator), columns)
-    return Source(rows, rows.columns)
+        frame = plain_frame(data)
+        database.execute(f"SET pandas_analyze_sample = {2**62}")  # or a sample would decide a column's type
+        rows = database.register("frame", frame.plain).table("frame")
+        return Source(rows, frame.names or rows.columns, frame.zones)
+    path = Path(data)
+    suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
+    if path.is_dir() or path.suffix.lower() in parquet.SUFFIXES:
+        rows, zones = parquet.read_parquet(database, path)
+        return Source(rows, rows.columns, zones)
+    for known, (what, mend) in _NOT_READ.items():
+        if set(suffixes) & set(known) and path.is_file() and _is_binary(path):
+            raise MinqatError(f"{path} is {what}. {mend}")
+    _copy_as_utf8(path, columns.encoding, copy := scratch / "table.csv")
+    with copy.open("rb") as text:
+        tabs = bool({".tsv", ".tab"} & set(suffixes)) and b"\t" in text.read(1 << 16)
+    return _below_header(_all_rows(database, copy, columns.separator or ("\t" if tabs else None)), columns)
 
 
-def _plain_frame(data: Data) -> Any:
-    if isinstance(data, Mapping):
-        arrays = {str(name): np.asarray(values) for name, values in data.items()}
-        shapes = {name: values.shape for name, values in arrays.items()}
-        if len(set(shapes.values())) != 1 or any(len(shape) != 1 for shape in shapes.values()):
-            raise MinqatError(f"The columns must be flat and of one length, but their shapes are {shapes}.")
-        return {name: x.astype("datetime64[us]") if x.dtype.kind == "M" else x for name, x in arrays.items()}
-    if hasattr(data, "reset_index"):  # pandas, which often keeps the time in its index
-        if any(data.index.names) or data.index.dtype.kind in "MO" or data.ndim == 1:
-            copies = [name for name in data.index.names if data.ndim == 2 and name in data.columns]
-            data = data.drop(columns=copies).reset_index()
-        # DuckDB knows no periods, and would forget a time zone.
-        return data.astype(
-            {name: str for name, kind in data.dtypes.items() if hasattr(kind, "tz") or hasattr(kind, "freq")}
-        )
-    if not hasattr(data, "__arrow_c_stream__"):
-        raise MinqatError(f"The table must be a path, a data frame or a dict of columns, not a {type(data).__name__}.")
-    return data
+def _is_binary(path: Path) -> bool:
+    """Many programs write plain text and call it .xls."""
+    with path.open("rb") as file:
+        head = file.read(1024)
+    return not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in head
 
 
-def _copy_as_utf8(path: Data, encoding: str, copy: Path) -> None:
+def _copy_as_utf8(path: Path, encoding: str, copy: Path) -> None:
     """DuckDB alone knows three encodings, and one kind of line end in a file."""
+    opener = _OPENERS.get(path.suffix.lower(), open)
     try:
-        with Path(path).open(encoding=encoding) as text, copy.open("w", encoding="utf-8", newline="") as target:
+        with opener(path, "rt", encoding=encoding) as text, copy.open("w", encoding="utf-8", newline="") as target:
             shutil.copyfileobj(text, target)
     except FileNotFoundError:
         raise MinqatError(f"There is no file {path}.") from None
-    except OSError as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if not isinstance(error, OSError) or error.errno is None:
+            raise MinqatError(f"Cannot unpack {path}, which is damaged or not what its suffix says: {error}") from None
         raise MinqatError(f"Cannot read {path} into the temporary folder: {error.strerror}.") from None
     except LookupError:
         raise MinqatError(f"There is no text encoding {encoding!r}. Common ones are cp1252 and utf-16.") from None

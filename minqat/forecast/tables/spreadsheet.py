@@ -18,8 +18,8 @@ def _inert(text: str) -> str:
 
 def _cells(values: Array) -> list[str]:
     if values.dtype.kind == "M":
-        at_midnight = (values == values.astype("datetime64[D]")).all()
-        return [text.replace("T", " ") for text in np.datetime_as_string(values, "D" if at_midnight else "s")]
+        exact = (rounded for unit in ("D", "s", "ms") if ((rounded := values.astype(f"M8[{unit}]")) == values).all())
+        return [text.replace("T", " ") for text in np.datetime_as_string(next(exact, values))]
     return [_inert(value) if isinstance(value, str) else repr(value) for value in values.tolist()]
 
 

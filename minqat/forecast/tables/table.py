@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
+from minqat.forecast.tables.columns import Columns, folded
 from minqat.forecast.tables.source import Data, Source, is_path, open_source
 from minqat.integer.encoding import category_text, plain_text
 from minqat.io import duckdb
@@ -20,12 +22,11 @@ from minqat.io import duckdb
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-    from minqat.forecast.tables.columns import Columns
-
 log = logging.getLogger("minqat")
 
 _BLANKS = ["na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?", "-"]
 _QUANTITY = r"([\p{Sc}(+−-]*\s*\d[\d.,' ]*|\D*\d+[.,][\d.,]+)\D*"  # such as $5, 12% or USD 1.50
+_DATE_AS_NAME = r"(?i)(.*\D)?(18|19|20)\d\d(\d\d){0,2}(\D.*)?|\d\d?[-/.]\d\d?[-/.]\d\d|[a-z]{3}[- ]\d\d|d_\d+"
 _FITS, _MISFITS = "regexp_full_match(x, ?)", "NOT regexp_full_match(x, ?)"
 
 
@@ -49,7 +50,8 @@ class Table:
     """The used columns as text, with a row for each row of the data that is not empty."""
 
     def __init__(self, database: DuckDBPyConnection, source: Source, columns: Columns) -> None:
-        self._database, self.columns = database, columns.spelled_as_in(source.names)
+        _require_long(source.names, columns)
+        self._database, self.columns, self.zones = database, columns.spelled_as_in(source.names), source.zones
         self._alias = {name: f"c{index}" for index, name in enumerate(self.columns.used)}
         self._blanks = [*_BLANKS, *(value.lower() for value in columns.missing)]
         # Parquet and data frames have true numbers and times, to which the options of spelling do not apply.
@@ -149,6 +151,16 @@ class Table:
         if len(fitting) > 1 and (cell := self._first(names, "contains(x, '.')")):
             log.warning("Points are read as decimal marks: %s. If they group thousands, give --decimal ,", cell)
         return fitting[0]
+
+
+def _require_long(names: Sequence[str], columns: Columns) -> None:
+    dates = [name for name in names if re.fullmatch(_DATE_AS_NAME, name)]
+    absent = {folded(name) for name in (columns.target, *columns.time)} - set(map(folded, names))
+    if absent and len(dates) >= max(4, len(names) / 2):
+        raise MinqatError(
+            f"The table is wide: it has dates across its columns, from {dates[0]!r} to {dates[-1]!r}. Reshape it to "
+            "one row for each series and time, with pandas' melt or a spreadsheet's Unpivot."
+        )
 
 
 @contextmanager

@@ -117,8 +117,9 @@ def test_a_name_with_a_comma_is_quoted_in_a_list(tmp_path):
 def test_names_that_differ_only_in_case_are_kept_apart(tmp_path):
     path = saved(tmp_path, "T,t\n1,2\n")
     assert [read(path, name).target[0] for name in "Tt"] == [1, 2]
+    pd.read_csv(path).to_parquet(tmp_path / "t.parquet")
     with pytest.raises(MinqatError, match="could mean column 'T' or 't_1'"):
-        read(pd.read_csv(path), "t")
+        read(tmp_path / "t.parquet", "t")
 
 
 def test_a_hash_begins_a_name_as_well_as_a_comment(tmp_path):

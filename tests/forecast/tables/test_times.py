@@ -8,9 +8,15 @@ from numpy.testing import assert_array_equal
 from minqat import MinqatError
 from minqat.forecast.tables.clock import Clock
 from minqat.forecast.tables.columns import Columns
-from minqat.forecast.tables.dates import parse_times
+from minqat.forecast.tables.dates import parse_times as parse_stamps
+from minqat.forecast.tables.dates import to_seconds
 from minqat.forecast.tables.panel import read_panel
 from tests.support.tables import read, saved
+
+
+def parse_times(*arguments):
+    wall = parse_stamps(*arguments).wall
+    return to_seconds(wall) if wall.dtype.kind == "M" else wall
 
 
 def times(*texts):
@@ -44,13 +50,26 @@ def times(*texts):
         (["20240102"], ["2024-01-02"]),
         (["2024010223"], ["2024-01-02T23"]),
         (["2024-01-02 11:59:59.998", "2024-01-02 13:00:00 UTC"], ["2024-01-02T12", "2024-01-02T13"]),
-        (["2024-10-27T01:00+02:00", "2024-10-27T02:00+01:00"], ["2024-10-26T23", "2024-10-27T01"]),
-        (["2024-10-27T00:00+02:00", "2024-10-28T00:00+01:00"], ["2024-10-27", "2024-10-28"]),
+        (["2020 53", "2021 1"], ["2020-12-28", "2021-01-04"]),
+        (["202152", "202201"], ["2021-12-27", "2022-01-03"]),
+        (["2024 Week 2"], ["2024-01-08"]),
     ],
     ids=lambda texts: texts[0],
 )
 def test_spellings(texts, expected):
     assert_array_equal(parse_times(texts, None, "t"), times(*expected))
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["2024-10-27T01:00+02:00", "2024-10-27T01:00+01:00"], ["2024-10-26T23", "2024-10-27T00"]),
+        (["2024-10-27T00:00+02:00", "2024-10-28T00:00+01:00"], ["2024-10-27", "2024-10-28"]),
+    ],
+)
+def test_hours_with_an_offset_become_utc_and_days_stay_local(texts, expected):
+    texts = [*texts, str(pd.Timestamp(texts[1]) + (pd.Timestamp(expected[1]) - pd.Timestamp(expected[0])))]
+    assert_array_equal(read({"t": texts, "y": [1, 2, 3]}, time="t").times[:2], times(*expected))
 
 
 def test_dates_that_the_column_does_not_settle_need_a_format():
