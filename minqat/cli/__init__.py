@@ -1,6 +1,10 @@
 """The `minqat` command. Results go to standard output, and progress and warnings to standard error."""
 
+import errno
+import io
 import logging
+import os
+import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -53,8 +57,19 @@ def _before_any_command(
 def main() -> None:
     log = logging.getLogger("minqat")
     log.handlers, log.level = [LogToConsole()], logging.INFO
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console that is not UTF-8 shows an escape, as standard error does
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="minqat")
+        try:
+            app(prog_name="minqat")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG) or error.filename:
+            raise
+        say(f"Error: Cannot write the output: {error.strerror}.")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it ends
+        raise SystemExit(2) from None
     except MinqatError as error:
         say(f"Error: {error}")
         raise SystemExit(2) from None

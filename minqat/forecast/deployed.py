@@ -23,7 +23,7 @@ from minqat.forecast.tables.clock import Clock
 from minqat.forecast.tables.columns import SPELLING, Columns
 from minqat.forecast.tables.panel import read_panel
 from minqat.forecast.tables.source import Data
-from minqat.forecast.windows import Windows, evenly
+from minqat.forecast.windows import Windows, evenly, time_labels
 from minqat.integer.encoding import CALENDAR_COUNTS, Encoding
 from minqat.integer.model import IntegerModel, load
 from minqat.io.files import PathLike
@@ -78,7 +78,7 @@ def predict(
 ) -> dict[str, Array]:
     """The forecast after each series' last target, as columns with one row for each series and step.
 
-    `spelling` may replace training's `missing`, `date_format`, `decimal`, `separator` and `encoding`.
+    `spelling` may replace training's `missing`, `date_format`, `decimal`, `separator`, `encoding` and `time_zone`.
     """
     model = _opened(model, device, threads)
     windows = windows_for(model, data, spelling, ahead=True)
@@ -105,6 +105,9 @@ def _with_known_inputs(windows: Windows, origins: Array) -> Array:
     rows = origins[:, None] + np.arange(windows.encoding.horizon)
     for name in panel.columns.known:
         missing = np.isnan(panel.numbers[name][rows]) if name in panel.numbers else panel.labels[name].codes[rows] < 0
+        # A step with no row, before one that has a row, is a holiday. It is filled like any gap.
+        ends = panel.edges[windows.series_of(rows[:, 0]) + 1, None] - windows.encoding.horizon
+        missing &= panel.present[rows] | (rows >= ends)
         lacking = missing.any(1)
         if lacking.all():
             raise MinqatError(
@@ -115,6 +118,9 @@ def _with_known_inputs(windows: Windows, origins: Array) -> Array:
             message = "%d series lack known input %r after their last target, and get no forecast: %s."
             log.warning(message, len(series), name, panel.names(series))
         rows = rows[~lacking]
+    if panel.columns.known and (gaps := rows[~panel.present[rows]]).size:
+        message = "The rows ahead lack %s. Known inputs there are those of the step before."
+        log.warning(message, ", ".join(time_labels(np.unique(panel.times[gaps])[:8])))
     return rows[:, 0]
 
 

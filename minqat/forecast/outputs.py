@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from minqat.core.errors import MinqatError, require_type
-from minqat.forecast.saved import CHECKPOINT_FILE, LAST_GOOD, METRICS_FILE, MODEL_FILE, TRAINING_FILE
+from minqat.forecast.saved import CHECKPOINT_FILE, LAST_GOOD, METRICS_FILE, MODEL_FILE, REPORT_FILE, TRAINING_FILE
 from minqat.forecast.tables.source import Data, is_path
 from minqat.integer.model import IntegerModel
 from minqat.io.files import PathLike, refuse_to_replace
@@ -39,6 +42,30 @@ def protect_run(out: PathLike, model: PathLike) -> None:
 def protect_table(out: PathLike, data: Data) -> None:
     if is_path(data):
         refuse_to_replace(out, "the table", data, *(Path(data).rglob("*") if Path(data).is_dir() else ()))
+
+
+def protect_from_training(out: Path, data: Data) -> None:
+    """Training replaces every file of the run in `out`."""
+    for folder in (out, *inner_folders(out)):
+        for name in (*_RUN_FILES, REPORT_FILE):
+            protect_table(folder / name, data)
+
+
+def inner_folders(run: Path) -> list[Path]:
+    """Those that the run itself wrote. A folder that only has a width's name may be a run of its own."""
+    widths: list[str] = []
+    with suppress(OSError, ValueError, AttributeError):
+        widths = list(json.loads((run / METRICS_FILE).read_bytes()).get("widths", ()))
+    folders = [run / name for name in widths if re.fullmatch(r"w\d+a\d+", name)]
+    return folders + ([*inner_folders(run / LAST_GOOD), run / LAST_GOOD] if (run / LAST_GOOD).is_dir() else [])
+
+
+def remove_run(folder: Path) -> None:
+    """Only what a run writes. The folder goes too, unless it holds something else."""
+    for name in (*_RUN_FILES, REPORT_FILE):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def require_csv_output(out: PathLike, model: IntegerModel | PathLike, data: Data) -> None:

@@ -20,7 +20,7 @@ from minqat.io.safetensors import checked_bytes, load_checked
 from minqat.quant.prepare import Prepared, prepare
 from minqat.runtime.memory import Split
 
-MODEL_FILE, METRICS_FILE = "model.safetensors", "metrics.json"
+MODEL_FILE, METRICS_FILE, REPORT_FILE = "model.safetensors", "metrics.json", "report.html"
 TRAINING_FILE, CHECKPOINT_FILE = "training.safetensors", "checkpoint.safetensors"
 LAST_GOOD = "last-good"  # the folder, within its own, of a run that failed
 MAX_HEADER_BYTES = 64 << 20

@@ -64,6 +64,8 @@ def fit_encoding(panel: Panel, lookback: int, horizon: int, quantiles: Sequence[
             variable = Variable(name, kind, None, float(values.mean()), spread) if values.size else None
         if variable is None:
             raise MinqatError(f"Column {name!r} has no values in the training rows, which are the first 70%.")
+        if len(variable.categories) == 1 if variable.categories else not np.ptp(values):
+            log.warning("Input %r is constant in the training rows, so the model cannot learn what it does.", name)
         variables.append(variable)
     for name in panel.clock.calendar(panel.times[training]):
         variables.append(Variable(name, "known", tuple(map(str, range(CALENDAR_COUNTS[name])))))

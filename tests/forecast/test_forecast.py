@@ -281,3 +281,23 @@ def test_python_callers_get_the_near_name_of_an_option(run):
         train(shops(), "sales", look_back=3)
     with pytest.raises(mq.MinqatError, match="Did you mean 'missing'"):
         predict(run.model, shops(), mising=1)
+
+
+def test_a_holiday_among_the_rows_ahead_is_filled_and_named(caplog):
+    days = pd.bdate_range("2024-01-01", "2024-07-09").drop("2024-07-04")
+    table = pd.DataFrame({"t": days, "offer": np.arange(len(days)) % 2, "y": np.sin(np.arange(len(days)))})
+    table.loc[table.t > "2024-07-01", "y"] = np.nan
+    tiny = {"lookback": 6, "horizon": 5, "hidden": 4, "heads": 1, "steps": 2, "qat_steps": 0, "device": "numpy"}
+    model = mq.forecast.train(table, "y", time="t", known="offer", **tiny).model
+    assert list(mq.forecast.predict(model, table)["time"]) == list(pd.bdate_range("2024-07-02", periods=5))
+    assert "The rows ahead lack 2024-07-04" in caplog.text
+    with pytest.raises(mq.MinqatError, match="no value at step 3"):
+        mq.forecast.predict(model, table[:-3])
+
+
+@pytest.mark.parametrize("values", [(0, 1), ("plain", "strike")])
+def test_an_input_that_is_constant_in_training_is_named(values, caplog):
+    table = {"y": np.sin(np.arange(100)), "late": np.repeat(values, [90, 10]), "early": np.repeat(values, [10, 90])}
+    tiny = {"lookback": 6, "horizon": 2, "hidden": 4, "heads": 1, "steps": 1, "qat_steps": 0, "device": "numpy"}
+    mq.forecast.train(table, "y", known="late,early", **tiny)
+    assert "'late' is constant" in caplog.text and "'early' is constant" not in caplog.text

@@ -9,10 +9,8 @@ from pathlib import Path
 from minqat.core.errors import MinqatError
 from minqat.forecast import summary
 from minqat.forecast.outputs import protect_run, protect_table
-from minqat.forecast.saved import METRICS_FILE, TrainingState
+from minqat.forecast.saved import METRICS_FILE, REPORT_FILE, TrainingState
 from minqat.io.files import PathLike, write_bytes
-
-REPORT_FILE = "report.html"
 
 
 def can_plot() -> bool:

@@ -7,6 +7,7 @@ import functools
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,9 @@ from minqat.core.op import Array
 from minqat.forecast.breakdown import Breakdown, worst_first
 from minqat.forecast.explanation import explain
 from minqat.forecast.naive import SEASON_KEY, describe_naive
-from minqat.forecast.report import REPORT_FILE
+from minqat.forecast.outputs import inner_folders, remove_run
 from minqat.forecast.sample import Sample
-from minqat.forecast.saved import LAST_GOOD, METRICS_FILE, MODEL_FILE, TRAINING_FILE, TrainingState
+from minqat.forecast.saved import LAST_GOOD, METRICS_FILE, MODEL_FILE, REPORT_FILE, TRAINING_FILE, TrainingState
 from minqat.forecast.scores import central, drift, loses_to_naive, score
 from minqat.forecast.summary import defeat
 from minqat.forecast.tables.source import Data
@@ -31,6 +32,7 @@ from minqat.forecast.training.trainer import Progress, Trainer
 from minqat.integer.lowering import convert
 from minqat.integer.model import IntegerModel
 from minqat.io.files import PathLike, make_folder, remove_partials, write_bytes
+from minqat.io.locks import locked_folder
 from minqat.quant.comparison import error_reduction
 from minqat.quant.prepare import Prepared
 from minqat.quant.weights import FormatQuantizer, WeightQuantizer
@@ -83,7 +85,9 @@ def train(
     }
     options |= {} if target is None else {"target": target}
     request = Request(data, folder, bits, from_run, float_control, force, resume, checkpoint_every, resources, options)
-    with ranks.together():
+    with ranks.together(), ExitStack() as stack:
+        if (locked := folder) is not None:
+            ranks.on_first(lambda: stack.enter_context(locked_folder(locked)))
         checkpoint, windows = set_up(request, ranks)
         checkpointer = Checkpointer(checkpoint, folder, ranks)
         with checkpointer.catching_signals():
@@ -141,10 +145,15 @@ class _Result:
 
 
 def _save(folder: Path, results: dict[str, _Result], metrics: dict[str, Any]) -> None:
-    """Several widths each get a folder, and the first is at the top too."""
+    """Several widths each get a folder, and the first is at the top too. Nothing stays of a run that was there."""
+    stale = [
+        inner for inner in inner_folders(folder) if len(results) == 1 or inner not in map(folder.joinpath, results)
+    ]
     for name, result in results.items() if len(results) > 1 else ():
         result.save(folder / name)
     dataclasses.replace(next(iter(results.values())), metrics=metrics).save(folder)
+    for inner in stale:
+        remove_run(inner)
 
 
 def _quantize(trainer: Trainer, model: TFT, state: TrainingState, baselines: dict[str, Array]) -> _Result:

@@ -17,6 +17,7 @@ from minqat.core.device import Device
 from minqat.core.errors import MinqatError, suggest
 from minqat.core.op import Array
 from minqat.forecast.deployed import read_windows
+from minqat.forecast.outputs import protect_from_training
 from minqat.forecast.saved import CHECKPOINT_FILE, METRICS_FILE, MODEL_FILE, TRAINING_FILE, Checkpoint, TrainingState
 from minqat.forecast.settings import FINE_TUNING_METHOD, FLOAT_PHASE_SETTINGS, Resources, Settings
 from minqat.forecast.tables.columns import SPELLING, Columns, as_tuple, folded
@@ -71,7 +72,7 @@ def set_up(request: Request, ranks: Ranks) -> tuple[Checkpoint, Windows]:
         raise MinqatError(f"checkpoint_every is a number of seconds, not {every}.")
     machines = ranks.gather(_resources(request.resources, resumed, ranks))
     ranks.share(np.empty(settings.batch))
-    ranks.on_first(lambda: _require_free(request.out, bits, request.force or resumed is not None))
+    ranks.on_first(lambda: _require_free(request.out, data, bits, request.force or resumed is not None))
 
     if earlier is None:
         panel = read_panel(data, columns)
@@ -164,8 +165,10 @@ def _resumed(checkpoint: Checkpoint, machines: list[Resources]) -> Checkpoint:
     return dataclasses.replace(checkpoint, machines=machines, splits=[])
 
 
-def _require_free(out: Path | None, bits: Sequence[str], may_replace: bool) -> None:
+def _require_free(out: Path | None, data: Data, bits: Sequence[str], may_replace: bool) -> None:
     """Find out before training, not after it, that the results have nowhere to go."""
+    if out is not None:
+        protect_from_training(out, data)
     for folder in () if out is None else (out, *(out / each for each in bits if len(bits) > 1)):
         held = [name for name in (CHECKPOINT_FILE, MODEL_FILE, TRAINING_FILE, METRICS_FILE) if (folder / name).exists()]
         if held and not may_replace:
