@@ -16,7 +16,7 @@ import minqat as mq
 from benchmarks.speed.harness import medians
 from minqat.forecast.deployed import model_path, windows_for
 from minqat.forecast.scores import central, drift, q_risks
-from minqat.forecast.windows import TEST
+from minqat.forecast.split import TEST
 
 
 def in_onnx_runtime(model, folder):

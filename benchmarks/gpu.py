@@ -23,8 +23,8 @@ import minqat as mq
 from minqat.core.device import backend
 from minqat.core.op import OPS, Spec
 from minqat.forecast.deployed import windows_for
+from minqat.forecast.split import TEST
 from minqat.forecast.tft import TFT
-from minqat.forecast.windows import TEST
 from minqat.ops.grid import PER_TENSOR
 from minqat.runtime.backend import Call
 from tests.support.models import QUANTILES, calibrated, quantile_loss, random_batch

@@ -12,9 +12,10 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
+from minqat.forecast.split import TEST
 from minqat.forecast.tables.panel import Panel
 from minqat.forecast.tables.spreadsheet import csv_text
-from minqat.forecast.windows import TEST, Windows, split_edges, time_labels
+from minqat.forecast.windows import Windows, time_labels
 from minqat.io.files import PathLike, replacing
 
 Moment: TypeAlias = str | int | datetime.date | np.datetime64
@@ -46,7 +47,7 @@ def backtest_origins(windows: Windows, all_rows: bool, since: Moment | None, str
         origins = windows.origins(None if all_rows else TEST, stride)
         where = "" if all_rows else " in the last 20% of the table. Score all of it with --all-rows"
     else:
-        reached, edges = _reached(panel, since), split_edges(panel)
+        reached, edges = _reached(panel, since), windows.edges
         origins = windows.origins_within(
             [(stop - reached[start:stop].sum(), stop) for start, *_, stop in edges], stride
         )

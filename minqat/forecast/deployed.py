@@ -19,6 +19,7 @@ from minqat.forecast.naive import describe_naive, saved_season
 from minqat.forecast.outputs import require_csv_output
 from minqat.forecast.saved import MODEL_FILE
 from minqat.forecast.scores import loses_to_naive, score
+from minqat.forecast.split import TimeSplit
 from minqat.forecast.tables.clock import Clock
 from minqat.forecast.tables.columns import SPELLING, Columns
 from minqat.forecast.tables.panel import read_panel
@@ -36,10 +37,12 @@ def model_path(path: PathLike) -> Path:
     return Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
 
 
-def read_windows(data: Data, columns: Columns, clock: Clock, encoding: Encoding, ahead: int = 0) -> Windows:
+def read_windows(
+    data: Data, columns: Columns, clock: Clock, encoding: Encoding, split: TimeSplit, ahead: int = 0
+) -> Windows:
     """A table as a trained model reads it."""
     categorical = [variable.name for variable in encoding.variables if variable.categories is not None]
-    return Windows(read_panel(data, columns, clock, categorical, ahead), encoding)
+    return Windows(read_panel(data, columns, clock, categorical, ahead), encoding, split)
 
 
 def windows_for(model: IntegerModel, data: Data, spelling: dict[str, Any], ahead: bool = False) -> Windows:
@@ -49,6 +52,7 @@ def windows_for(model: IntegerModel, data: Data, spelling: dict[str, Any], ahead
         raise MinqatError("This model was not trained on a table. Call it on arrays: mq.load(path)(*arrays).")
     try:
         columns, clock = Columns(**model.about["columns"]), Clock(**model.about["clock"])
+        split = TimeSplit(**model.about.get("split", {}))
     except (LookupError, TypeError) as error:
         raise MinqatError(f"The model does not say how to read its table: {error!r}") from None
     names = [variable.name for variable in model.encoding.variables]
@@ -56,7 +60,7 @@ def windows_for(model: IntegerModel, data: Data, spelling: dict[str, Any], ahead
     if names[: len(listed)] != listed or not set(names[len(listed) :]) <= set(CALENDAR_COUNTS if columns.time else ()):
         raise MinqatError(f"The model's input scaling is for the columns {names}, but it reads {listed}.")
     columns = dataclasses.replace(columns, **{name: value for name, value in spelling.items() if value is not None})
-    return read_windows(data, columns, clock, model.encoding, model.encoding.horizon if ahead else 0)
+    return read_windows(data, columns, clock, model.encoding, split, model.encoding.horizon if ahead else 0)
 
 
 def _opened(model: IntegerModel | PathLike, device: str | Device | None, threads: int | None) -> IntegerModel:

@@ -11,6 +11,7 @@ import numpy as np
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
 from minqat.forecast.settings import Resources, Settings
+from minqat.forecast.split import TimeSplit
 from minqat.forecast.tables.clock import Clock
 from minqat.forecast.tables.columns import Columns
 from minqat.forecast.tft import TFT
@@ -24,7 +25,7 @@ MODEL_FILE, METRICS_FILE, REPORT_FILE = "model.safetensors", "metrics.json", "re
 TRAINING_FILE, CHECKPOINT_FILE = "training.safetensors", "checkpoint.safetensors"
 LAST_GOOD = "last-good"  # the folder, within its own, of a run that failed
 MAX_HEADER_BYTES = 64 << 20
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclasses.dataclass
@@ -50,6 +51,7 @@ class TrainingState:
     settings: Settings
     history: dict[str, History]  # by phase
     states: dict[str, dict[str, Array]]  # the "float" and "qat" state dicts, and the "sample" and "worst" windows
+    split: TimeSplit = dataclasses.field(default=TimeSplit(), kw_only=True)
 
     def float_model(self) -> TFT:
         model = self.settings.build(self.encoding)
@@ -84,6 +86,8 @@ class TrainingState:
         for name, array in tensors.items():
             owner, _, entry = name.partition("/")
             states.setdefault(owner, {})[entry] = array
+        if header["version"] == 1:  # its split, like its clock and columns, is what the defaults say
+            header["split"] = {}
         try:
             fields = {field.name: header[field.name] for field in dataclasses.fields(cls) if field.name != "states"}
             return cls(**cls._parsed(fields, states))
@@ -104,6 +108,7 @@ class TrainingState:
         return fields | {
             "columns": Columns(**fields["columns"]),
             "clock": Clock(**fields["clock"]),
+            "split": TimeSplit(**fields["split"]),
             "encoding": Encoding.from_json(fields["encoding"]),
             "settings": Settings(**fields["settings"]),
             "history": history,

@@ -1,4 +1,4 @@
-"""Split a panel by time, fit its scaling to the training rows, and cut windows from it on demand."""
+"""Fit a panel's scaling to its training rows, and cut windows from it on demand."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError, counted
 from minqat.core.op import Array
+from minqat.forecast.split import TimeSplit
 from minqat.forecast.tables.panel import Panel
 from minqat.integer.encoding import (
     CALENDAR_COUNTS,
@@ -27,27 +28,12 @@ from minqat.integer.encoding import (
 log = logging.getLogger("minqat")
 
 Network = Callable[..., Array]
-TRAINING, VALIDATION, TEST = range(3)
 _FORECAST_BATCH = 64
 
 
-def split_edges(panel: Panel) -> Array:
-    """For each series, the rows where its training, validation and test parts start, and where they end.
-
-    With a time column, all series are cut at the same two moments, so no training row is later than a test row.
-    """
-    spans = [(start, stop) for start, stop, _ in panel.spans()]
-    if not panel.columns.time:
-        return np.array([[start + (stop - start) * tenths // 10 for tenths in (0, 7, 8, 10)] for start, stop in spans])
-    periods = {(panel.times[start], stop - start): panel.times[start:stop] for start, stop in spans if start < stop}
-    moments = np.unique(np.concatenate(list(periods.values())))
-    cuts = moments[[len(moments) * 7 // 10, len(moments) * 8 // 10]]
-    return np.array([[start, *start + np.searchsorted(panel.times[start:stop], cuts), stop] for start, stop in spans])
-
-
-def fit_encoding(panel: Panel, lookback: int, horizon: int, quantiles: Sequence[float]) -> Encoding:
+def fit_encoding(panel: Panel, lookback: int, horizon: int, quantiles: Sequence[float], split: TimeSplit) -> Encoding:
     """Means, deviations, categories and calendar inputs, from the training rows alone."""
-    training = np.concatenate([np.arange(start, stop) for start, stop in split_edges(panel)[:, :2]])
+    training = np.concatenate([np.arange(start, stop) for start, stop in split.edges(panel)[:, :2]])
     if not training.size:
         raise MinqatError("Too few rows: none is left for training.")
     variables = [Variable(panel.columns.target, "observed")]
@@ -63,7 +49,7 @@ def fit_encoding(panel: Panel, lookback: int, horizon: int, quantiles: Sequence[
             spread = float(values.std()) if values.size and np.ptp(values) else 1.0
             variable = Variable(name, kind, None, float(values.mean()), spread) if values.size else None
         if variable is None:
-            raise MinqatError(f"Column {name!r} has no values in the training rows, which are the first 70%.")
+            raise MinqatError(f"Column {name!r} has no values in the training rows.")
         if len(variable.categories) == 1 if variable.categories else not np.ptp(values):
             log.warning("Input %r is constant in the training rows, so the model cannot learn what it does.", name)
         variables.append(variable)
@@ -109,8 +95,9 @@ class Batch(NamedTuple):
 class Windows:
     """A window is named by its *origin*: the row of the first step that it forecasts."""
 
-    def __init__(self, panel: Panel, encoding: Encoding) -> None:
-        self.panel, self.encoding = panel, encoding
+    def __init__(self, panel: Panel, encoding: Encoding, split: TimeSplit) -> None:
+        self.panel, self.encoding, self.split = panel, encoding, split
+        self.edges = split.edges(panel)
         self._past, self._ahead = np.arange(-encoding.lookback, 0), np.arange(encoding.horizon)
         self._target = self._filled(panel.columns.target, panel.target, np.isnan(panel.target))
         # A saved model keeps the names that it was trained on, which this table may spell differently.
@@ -168,8 +155,7 @@ class Windows:
 
     def origins(self, part: int | None, stride: int) -> Array:
         """Windows whose horizon lies within one part of the split, or anywhere, and holds a measured target."""
-        edges = split_edges(self.panel)
-        return self.origins_within(edges[:, [0, -1] if part is None else [part, part + 1]], stride)
+        return self.origins_within(self.edges[:, [0, -1] if part is None else [part, part + 1]], stride)
 
     def origins_within(self, spans: Iterable[Sequence[int]], stride: int) -> Array:
         """The same, between a first row and an end for each series."""

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 import minqat as mq
 from minqat.forecast.deployed import windows_for
 from minqat.forecast.scores import q_risks
+from minqat.forecast.split import TEST
 from minqat.forecast.tables.synthetic import COLUMNS, synthetic_sales
-from minqat.forecast.windows import TEST
 from minqat.integer.network import Network
 from tests.support import images
 from tests.support.exporting import forecaster, with_every_value_as_output

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import minqat as mq
 from minqat.forecast import evaluate, predict, train
 from minqat.forecast.breakdown import Breakdown, worst_first
+from minqat.forecast.split import TimeSplit
 from minqat.forecast.windows import Windows, fit_encoding, time_labels
 from tests.support.paths import FIXTURES
 from tests.support.tables import TINY, read, run_command, shops
@@ -83,7 +84,10 @@ def test_train_gives_the_figures_of_evaluate(run, table):
 def test_a_divisor_of_zero_gives_null():
     series = {"flat": [5, 5, 5, 9, 9], "rising": [0, 2, 4, 6, 10], "zero": [0, 0, 0, 0, 0]}
     panel = read({"s": np.repeat(list(series), 5), "y": np.ravel(list(series.values()))}, series="s")
-    windows, forecasts = Windows(panel, fit_encoding(panel, 2, 2, (0.5,))), {"model": np.full((3, 2, 1), 1.0)}
+    windows, forecasts = (
+        Windows(panel, fit_encoding(panel, 2, 2, (0.5,), TimeSplit()), TimeSplit()),
+        {"model": np.full((3, 2, 1), 1.0)},
+    )
     breakdown = Breakdown(windows, np.array([3, 8, 13]))
     by_series = breakdown.by_series(forecasts)
     assert [each["mase"]["model"] for each in by_series] == [None, (5 + 9) / 2 / 2, None]

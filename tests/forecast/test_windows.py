@@ -6,14 +6,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from minqat import MinqatError
 from minqat.forecast.scores import drift, score
-from minqat.forecast.windows import TEST, TRAINING, VALIDATION, Windows, fit_encoding, split_edges
+from minqat.forecast.split import TEST, TRAINING, VALIDATION, TimeSplit
+from minqat.forecast.windows import Windows, fit_encoding
 from minqat.integer.encoding import calendar_values, restore, scale_windows
 from tests.support.tables import SHOP_COLUMNS, read, rows_of, shops
 
 
 def windows_of(table, **columns):
     panel = read(table, **columns)
-    return Windows(panel, fit_encoding(panel, 4, 2, (0.1, 0.5, 0.9)))
+    return Windows(panel, fit_encoding(panel, 4, 2, (0.1, 0.5, 0.9), TimeSplit()), TimeSplit())
 
 
 def test_rows_split_70_10_20_and_no_horizon_crosses_a_cut():
@@ -25,12 +26,12 @@ def test_rows_split_70_10_20_and_no_horizon_crosses_a_cut():
 
 def test_series_stored_one_after_another_are_each_split_by_time():
     table = {"s": ["a"] * 100 + ["b"] * 50, "t": [*range(100), *range(50, 100)], "y": np.arange(150)}
-    assert split_edges(read(table, series="s", time="t")).tolist() == [[0, 70, 80, 100], [100, 120, 130, 150]]
-    assert split_edges(read(table, series="s")).tolist() == [[0, 70, 80, 100], [100, 135, 140, 150]]
+    assert TimeSplit().edges(read(table, series="s", time="t")).tolist() == [[0, 70, 80, 100], [100, 120, 130, 150]]
+    assert TimeSplit().edges(read(table, series="s")).tolist() == [[0, 70, 80, 100], [100, 135, 140, 150]]
 
 
 def test_rows_outside_the_measured_targets_do_not_move_the_split():
-    assert split_edges(read({"y": [np.nan] * 5 + [1] * 100 + [np.nan] * 9})).tolist() == [[5, 75, 85, 105]]
+    assert TimeSplit().edges(read({"y": [np.nan] * 5 + [1] * 100 + [np.nan] * 9})).tolist() == [[5, 75, 85, 105]]
 
 
 def test_scaling_and_categories_come_from_training_rows_only(caplog):
@@ -114,7 +115,7 @@ def test_known_inputs_that_reproduce_the_target_get_a_warning(caplog):
 
 def test_the_naive_forecast_repeats_the_last_season():
     panel = read(rows_of(shops(), slice(60)), "sales", time="day")
-    windows = Windows(panel, fit_encoding(panel, 10, 9, (0.5,)))
+    windows = Windows(panel, fit_encoding(panel, 10, 9, (0.5,), TimeSplit()), TimeSplit())
     assert_array_equal(windows.naive_forecast(np.array([20]))[0, :, 0], panel.target[[*range(13, 20), 13, 14]])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
@@ -61,6 +62,8 @@ def read_panel(
             categorical = [name for name in found.inputs if folded(name) in map(folded, categorical)]
         numbers = table.numbers([found.target, *(name for name in found.inputs if name not in categorical)])
         labels = {name: table.categories(name) for name in categorical}
+        for name in sorted(labels.keys() - set(found.series)):
+            _warn_of_lookalikes(name, labels[name])
         keys, series = _read_series(table)
         clock, times = _read_times(table, clock, series)
     if np.isnan(numbers[found.target]).all():
@@ -86,8 +89,18 @@ def _complete(table: Table, names: Sequence[str], what: str) -> Labels:
     return labels
 
 
+def _warn_of_lookalikes(name: str, labels: Labels) -> None:
+    spellings: dict[str, str] = {}
+    for label in labels.values:
+        if (other := spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)) != label:
+            log.warning("Column %r has both %r and %r, which count as different.", name, other, label)
+            return
+
+
 def _read_series(table: Table) -> tuple[list[tuple[str, ...]], Array]:
     parts = [_complete(table, [name], "series") for name in table.columns.series]
+    for name, part in zip(table.columns.series, parts):
+        _warn_of_lookalikes(name, part)
     series, examples = np.zeros(table.rows, np.int64), np.zeros(1, np.int64)
     for values, codes in parts:
         _, examples, series = np.unique(series * len(values) + codes, return_index=True, return_inverse=True)

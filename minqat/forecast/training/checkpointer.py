@@ -14,6 +14,7 @@ from typing import NoReturn
 from minqat import nn
 from minqat.core.errors import MinqatError
 from minqat.forecast.saved import CHECKPOINT_FILE, Checkpoint
+from minqat.forecast.seen import SEEN
 from minqat.io.files import make_folder, remove_partials
 from minqat.runtime.memory import Split
 from minqat.runtime.ranks import Ranks
@@ -71,7 +72,8 @@ class Checkpointer:
         checkpoint.running, self._training = name, True
         yield
         checkpoint.running, checkpoint.splits = None, []
-        checkpoint.states = {owner: state for owner, state in checkpoint.states.items() if owner in checkpoint.history}
+        kept = {*checkpoint.history, SEEN}
+        checkpoint.states = {owner: state for owner, state in checkpoint.states.items() if owner in kept}
         self._save()
         self._training = False
         if signals := max(self.ranks.gather(self._signal)):

@@ -23,6 +23,8 @@ from minqat.forecast.outputs import inner_folders, remove_run
 from minqat.forecast.sample import Sample
 from minqat.forecast.saved import LAST_GOOD, METRICS_FILE, MODEL_FILE, REPORT_FILE, TRAINING_FILE, TrainingState
 from minqat.forecast.scores import central, drift, loses_to_naive, score
+from minqat.forecast.seen import SEEN, joined, record_seen
+from minqat.forecast.split import TEST
 from minqat.forecast.summary import defeat
 from minqat.forecast.tables.source import Data
 from minqat.forecast.tft import TFT
@@ -118,7 +120,9 @@ def _train(trainer: Trainer) -> dict[str, _Result]:
     task = checkpoint.data, checkpoint.columns, checkpoint.clock, checkpoint.encoding
     sample = Sample.of(windows, trainer.test, trainer.naive_season)
     states = {"float": model.state_dict(), "sample": sample.tensors(windows.encoding)}
-    state = TrainingState(*task, checkpoint.settings, history, states)
+    seen = record_seen(windows.panel, windows.edges[:, TEST])
+    states[SEEN] = joined(checkpoint.states[SEEN], seen) if SEEN in checkpoint.states else seen
+    state = TrainingState(*task, checkpoint.settings, history, states, split=checkpoint.split)
 
     naive = windows.naive_forecast(trainer.test, trainer.naive_season)
     baselines = {"naive": naive, "float": trainer.test_forecast("float", model)}
@@ -202,7 +206,7 @@ def _importance(state: TrainingState) -> dict[str, dict[str, float]]:
 
 def _deployed(prepared: Prepared, state: TrainingState, trainer: Trainer) -> IntegerModel:
     bare = convert(prepared)
-    task = {name: dataclasses.asdict(getattr(state, name)) for name in ("encoding", "columns", "clock")}
+    task = {name: dataclasses.asdict(getattr(state, name)) for name in ("encoding", "columns", "clock", "split")}
     about = bare.about | task | {"bits": state.settings.bits, SEASON_KEY: trainer.naive_season}
     return IntegerModel(bare.network, about, bare.device, trainer.resources.threads)
 

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ from minqat.core.op import Array
 from minqat.forecast.deployed import read_windows
 from minqat.forecast.outputs import protect_from_training
 from minqat.forecast.saved import CHECKPOINT_FILE, METRICS_FILE, MODEL_FILE, TRAINING_FILE, Checkpoint, TrainingState
+from minqat.forecast.seen import SEEN, record_seen
 from minqat.forecast.settings import FINE_TUNING_METHOD, FLOAT_PHASE_SETTINGS, Resources, Settings
+from minqat.forecast.split import TEST, TimeSplit
 from minqat.forecast.tables.columns import SPELLING, Columns, as_tuple, folded
 from minqat.forecast.tables.panel import Panel, read_panel
 from minqat.forecast.tables.source import Data
@@ -76,10 +79,13 @@ def set_up(request: Request, ranks: Ranks) -> tuple[Checkpoint, Windows]:
 
     if earlier is None:
         panel = read_panel(data, columns)
-        windows = Windows(panel, fit_encoding(panel, settings.lookback, settings.horizon, settings.quantiles))
+        split = TimeSplit.choose(panel, settings.lookback, settings.horizon)
+        windows = Windows(
+            panel, fit_encoding(panel, settings.lookback, settings.horizon, settings.quantiles, split), split
+        )
         columns = panel.columns
     else:
-        windows = read_windows(data, columns, earlier.clock, earlier.encoding)
+        windows = read_windows(data, columns, earlier.clock, earlier.encoding, earlier.split)
     digests, path = _digests(windows.panel), str(Path(data).absolute()) if isinstance(data, str | os.PathLike) else None
     jobs = ranks.gather((digests, settings, bits, request.float_control))
     for rank, job in enumerate(jobs):
@@ -89,10 +95,13 @@ def set_up(request: Request, ranks: Ranks) -> tuple[Checkpoint, Windows]:
 
     if resumed is None:
         task = path, columns, windows.panel.clock, windows.encoding, settings
-        checkpoint = Checkpoint(*task, {}, {}, bits, request.float_control, from_run, digests, every, machines)
+        checkpoint = Checkpoint(
+            *task, {}, {}, bits, request.float_control, from_run, digests, every, machines, split=windows.split
+        )
         if earlier is not None:
             checkpoint.history["float"] = dataclasses.replace(earlier.history["float"], failure=None)
             checkpoint.states["float"] = earlier.states["float"]
+            checkpoint.states |= _seen_by(earlier, path)
         return checkpoint, windows
     if changed := _changed_parts(digests, resumed.digests):
         raise MinqatError(f"The table has changed since the checkpoint, in {changed}. Restore it, or start a new run.")
@@ -109,6 +118,20 @@ def _earlier(request: Request) -> TrainingState | None:
             raise MinqatError(f"{request.out} holds no checkpoint. Give the table and the flags to start the run.")
         log.info("%s holds no checkpoint, so the run starts from the beginning.", request.out)
     return None if request.from_run is None else TrainingState.load(request.from_run)
+
+
+def _seen_by(earlier: TrainingState, path: str | None) -> dict[str, dict[str, Array]]:
+    """The rows that trained or chose a float model. Release 0.1 did not keep them, but its table may still be there."""
+    if SEEN in earlier.states:
+        return {SEEN: earlier.states[SEEN]}
+    if path is not None and path == earlier.data:
+        return {}
+    with suppress(MinqatError):
+        if earlier.data is not None:
+            windows = read_windows(earlier.data, earlier.columns, earlier.clock, earlier.encoding, earlier.split)
+            return {SEEN: record_seen(windows.panel, windows.edges[:, TEST])}
+    log.warning("The earlier run does not say which rows trained it. If this table's test rows did, scores flatter it.")
+    return {}
 
 
 def _parse(options: Mapping[str, Any], earlier: TrainingState | None) -> tuple[Columns, Settings]:

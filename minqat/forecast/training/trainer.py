@@ -20,10 +20,12 @@ from minqat.core.tensor import Tensor
 from minqat.forecast.naive import best_season
 from minqat.forecast.saved import History
 from minqat.forecast.scores import q_risks
+from minqat.forecast.seen import SEEN, Record, first_unseen
 from minqat.forecast.settings import Settings
+from minqat.forecast.split import TEST, TRAINING, VALIDATION
 from minqat.forecast.tft import TFT
 from minqat.forecast.training.checkpointer import Checkpointer
-from minqat.forecast.windows import TEST, TRAINING, VALIDATION, Windows, evenly, split_edges
+from minqat.forecast.windows import Windows, evenly
 from minqat.integer.model import IntegerModel
 from minqat.quant.prepare import Prepared, prepare
 from minqat.quant.ptq.calibration import calibrate
@@ -41,6 +43,21 @@ _CHECKS = 10  # validations in each phase
 _TIMED_STEPS = 200  # the latest ones
 
 
+def _unseen_test_windows(windows: Windows, seen: Record | None) -> Array:
+    """A float model from another run may have learned from rows that are this table's last."""
+    spans = windows.edges[:, TEST:].copy()
+    if seen is not None:
+        spans[:, 0] = np.maximum(spans[:, 0], first_unseen(seen, windows.panel))
+    if not (origins := windows.origins_within(spans, windows.encoding.horizon)).size:
+        raise MinqatError(
+            "The float model was trained or chosen on this table's test rows, so none is left to score it on. Give a "
+            "table that goes on further, or train without --from."
+        )
+    if skipped := int((spans[:, 0] - windows.edges[:, TEST]).sum()):
+        log.warning("%d test rows trained or chose the float model, and are not scored.", skipped)
+    return origins
+
+
 class Trainer:
     def __init__(self, windows: Windows, checkpointer: Checkpointer, progress: Progress | None) -> None:
         self.windows, self.checkpointer, self.settings = (
@@ -56,15 +73,14 @@ class Trainer:
         self.progress: Progress = progress or (lambda *_: None)
         self.training = windows.origins(TRAINING, 1)
         self.validation = evenly(windows.origins(VALIDATION, 1), _VALIDATION_WINDOWS)
-        self.test = windows.origins(TEST, settings.horizon)
-        panel = windows.panel
-        if not (self.training.size and self.validation.size and self.test.size):
-            needed = max(-(-(settings.lookback + settings.horizon) * 10 // 7), 10 * settings.horizon)
+        if not (self.training.size and self.validation.size and windows.origins(TEST, settings.horizon).size):
+            needed = max(-(-(settings.lookback + settings.horizon) * 10 // 7), settings.lookback + 3 * settings.horizon)
             raise MinqatError(
                 f"Too few rows: a lookback of {settings.lookback} and a horizon of {settings.horizon} need a series of "
-                f"about {needed} measured steps to split 70/10/20, and the longest has "
-                f"{np.ptp(split_edges(panel), axis=1).max()}. Lower --lookback or --horizon."
+                f"about {needed} measured steps to train, validate and test, and the longest has "
+                f"{np.ptp(windows.edges, axis=1).max()}. Lower --lookback or --horizon."
             )
+        self.test = _unseen_test_windows(windows, checkpointer.checkpoint.states.get(SEEN))
         windows.warn_of_unused(self.training, "too few training rows to learn from")
         self.naive_season = best_season(windows, self.validation)
 

@@ -106,3 +106,10 @@ def test_any_type_of_pandas_may_stand_in_a_frame():
     values, codes = read(frame, known="bins", categorical="bins").labels["bins"]
     assert len(values) == 2
     assert_array_equal(codes, frame.bins.cat.codes)
+
+
+@pytest.mark.parametrize("other", ["NORTH", "North.", "Ｎｏｒｔｈ"])
+@pytest.mark.parametrize("part", ["series", "known"])
+def test_labels_that_look_alike_are_named(other, part, caplog):
+    read({"y": [1, 2, 3], "shop": ["North", other, "South"]}, **{part: "shop"})
+    assert f"{other!r}" in caplog.text and "count as different" in caplog.text

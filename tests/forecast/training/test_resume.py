@@ -231,13 +231,13 @@ def test_the_command_saves_and_stops_on_a_signal(table, tmp_path, number):
     assert f"checkpoint at step {steps} of float" in errors and "--resume" in errors and "Traceback" not in errors
 
 
-def test_version_1_of_the_format(stopped):
+def test_version_2_of_the_format(stopped):
     tensors, header = load_tensors(stopped / CHECKPOINT_FILE)
-    assert (header.pop("format"), header.pop("version")) == ("minqat checkpoint", 1)
+    assert (header.pop("format"), header.pop("version")) == ("minqat checkpoint", 2)
     assert {name.partition("/")[0] for name in tensors} == {"float", "model", "optimizer", "losses"}
     assert " ".join(header) == (
-        "data columns clock encoding settings history bits float_control from_run digests checkpoint_every machines "
-        "running splits checksum"
+        "data columns clock encoding settings history split bits float_control from_run digests checkpoint_every "
+        "machines running splits checksum"
     )
     assert " ".join(header["history"]["float"]) == "validation kept_step ms_per_step failure"
 
@@ -270,7 +270,7 @@ def with_huge_header(path):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "not a whole"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\x7f"), "checksum"),
-        (lambda path: rewritten(path, version=2), "version 2.*Upgrade"),
+        (lambda path: rewritten(path, version=3), "version 3.*Upgrade"),
         (lambda path: rewritten(path, settings={"hidden": 10**6}), "hidden is 1,000,000, and the limit"),
         (lambda path: rewritten(path, settings={"hidden": 8}), "has shape"),
         (lambda path: rewritten(path, running="QAT w8a8"), "no tensors for QAT"),
