@@ -9,7 +9,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.forecast.tables.months import day_of_month, monthly_dates, on_day
+from minqat.forecast.tables.months import day_of_month, monthly_dates, on_day, usual_day
 
 HOUR, DAY, WEEK = 3600, 86400, 7 * 86400
 A_MONDAY = np.datetime64("1970-01-05", "s")
@@ -98,7 +98,10 @@ class Clock:
             months, parts = np.divmod(self.ticks(days[-1:]) + steps, len(self.days))
             dates = on_day(months.astype("datetime64[M]"), np.array(self.days)[parts])
         else:
-            dates = monthly_dates(days, (self.ticks(days[-1:]) + steps * self.step).astype("datetime64[M]"))
+            months = (self.ticks(days[-1:]) + steps * self.step).astype("datetime64[M]")
+            dates = monthly_dates(days, months)
+            if self.local is None:  # a checkpoint of 0.1 knows its table by the dates that it gave to gaps
+                dates = np.where(steps < 0, on_day(months, usual_day(days)), dates)
         return dates + (last - days[-1])
 
     @property

@@ -18,6 +18,10 @@ def day_of_month(times: Array) -> Array:
     return np.where(days + _A_DAY == months + _A_MONTH, _LAST, (days - months).astype(np.int64) + 1)
 
 
+def usual_day(days: Array) -> int:
+    return int(np.bincount(day_of_month(days)).argmax())
+
+
 def on_day(months: Array, day: Array | int) -> Array:
     return np.minimum(months + (day - 1) * _A_DAY, months + _A_MONTH - _A_DAY)
 
@@ -28,7 +32,7 @@ def _rolled(months: Array, day: int, roll: Literal["forward", "backward"], weekm
 
 def _rules(days: Array) -> Iterator[Callable[[Array], Array]]:
     """Ways to get a date from a month, the plainest first."""
-    usual = int(np.bincount(day_of_month(days)).argmax())
+    usual = usual_day(days)
     yield partial(on_day, day=usual)
     for day in (1, usual):  # the first business day, or pay day
         yield partial(_rolled, day=day, roll="forward")

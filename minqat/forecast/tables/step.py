@@ -111,6 +111,8 @@ def _clock_of(moments: Array, codes: Array, same_series: Array) -> tuple[Clock, 
 def _calendar_of(moments: Array, times: Array, same_series: Array) -> Clock:
     distances = _distances(times.astype(np.int64), same_series)
     step, days = _commonest(distances), moments.astype("datetime64[D]")
+    if (shortest := int(distances.min())) == 28 * DAY and not (distances % shortest).any():
+        step = shortest  # four weeks, however many are absent
     uneven = (distances % step).any()
     if step > 27 * DAY and (uneven or not np.ptp(days - days.astype("datetime64[M]"))):
         return Clock("month", _commonest(_distances(Clock("month").ticks(times), same_series)))

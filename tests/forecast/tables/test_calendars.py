@@ -213,3 +213,16 @@ def test_a_series_with_another_step_is_named(other, refused, caplog):
 def test_a_damaged_clock_is_refused(fields):
     with pytest.raises(MinqatError):
         Clock("second", 3600, **fields)
+
+
+def test_four_weeks_with_many_gaps_are_no_months():
+    periods = pd.date_range("2020-01-03", periods=40, freq="28D")
+    assert_array_equal(panel_of(periods[[0, *range(1, 40, 2)]]).times, periods)
+
+
+def test_a_model_of_0_1_dates_its_gaps_as_it_did():
+    ends = pd.date_range("2023-01-01", periods=24, freq="BME").drop("2023-09-29")
+    assert [str(panel_of(ends, clock).times[8])[:10] for clock in (None, Clock("month"))] == [
+        "2023-09-29",
+        "2023-09-30",
+    ]
