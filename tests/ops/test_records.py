@@ -5,8 +5,10 @@ import pytest
 
 from minqat.core.device import CPU, backend
 from minqat.core.op import OPS, Spec
-from minqat.core.tensor import Tensor, call_all
+from minqat.core.tensor import State, Tensor, call, call_all
 from tests.support.records import KERNEL_OPS, assert_matches_reference, samples
+from tests.support.samples.common import normal
+from tests.support.surrogate import Surrogate
 
 
 @pytest.mark.parametrize("name", KERNEL_OPS)
@@ -25,39 +27,90 @@ def test_inferred_shapes_are_the_references(name):
         assert shapes == [np.shape(r) for r in (results if isinstance(results, tuple) else [results])]
 
 
-@pytest.mark.parametrize("name", sorted(name for name, op in OPS.items() if op.gradient and name != "move"))
+# `fake_blocks` truncates in float32, which has no surrogate. It has a test of its own below.
+DIFFERENTIABLE_OPS = sorted({name for name, op in OPS.items() if op.gradient} - {"move", "fake_blocks"})
+# The inputs that have a gradient, where that is not every real one. Switches, rates and fixed grids have none.
+LEARNED_INPUTS = {
+    "attention": (0, 1, 2),
+    "batch_norm": (0, 1, 2),
+    "dropout": (0,),
+    "fake_float": (0,),
+    "glu": (0, 1),
+    "learned_grids": (0,),
+    "lstm": (0, 1, 2, 3, 7),
+}
+# The input that is a learned grid. Its scale and its zero point are moved in turn, and its other rows never.
+LEARNED_GRID = {"fake_quantize": 1, "lstm": 7}
+
+
+def is_real(array):
+    return array is not None and array.dtype.kind == "f"
+
+
+def smooth_points(name):
+    """The inputs, in float64, and the attrs of each sample at which the op has a slope."""
+    for sample in samples(name):
+        if sample.smooth and any(map(is_real, sample.inputs)):
+            yield [np.asarray(a, np.float64) if is_real(a) else a for a in sample.inputs], sample.attrs
+
+
+def directions(rng, name, index, shape):
+    for _ in range(3):
+        direction = rng.standard_normal(shape)
+        if LEARNED_GRID.get(name) == index:
+            yield from (direction * row[:, None] for row in np.eye(len(direction))[:2])
+        else:
+            yield direction
+
+
+def slope_along(surrogate, arrays, index, direction, weights):
+    def objective(step):
+        outputs = surrogate([*arrays[:index], arrays[index] + step * direction, *arrays[index + 1 :]])
+        return sum((output * weight).sum() for output, weight in zip(outputs, weights))
+
+    return (objective(1e-6) - objective(-1e-6)) / 2e-6
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE_OPS)
 def test_gradient_matches_finite_differences(name):
     op, rng, checked = OPS[name], np.random.default_rng(1), 0
-    # Grids are not smooth, and switches and rates have no gradient.
-    differentiable = 1 if name in ("fake_quantize", "fake_blocks", "fake_float", "dropout", "learned_grids") else None
-    differentiable = 3 if name == "batch_norm" else differentiable
-
-    def objective(arrays, attrs, weights):
-        tensors = [None if a is None else Tensor(a, a.dtype.kind == "f", "numpy") for a in arrays]
+    for arrays, attrs in smooth_points(name):
+        tensors = [None if a is None else Tensor(a, is_real(a), "numpy") for a in arrays]
         outputs = call_all(name, *tensors, **attrs)[: op.results]
-        weights += [rng.standard_normal(output.shape) for output in outputs[len(weights) :]]
-        return sum((output * weight).sum() for output, weight in zip(outputs, weights)), tensors
+        weights = [rng.standard_normal(output.shape) for output in outputs]
+        sum((output * weight).sum() for output, weight in zip(outputs, weights)).backward()
 
-    for sample in samples(name):
-        if not sample.smooth or all(a is None or a.dtype.kind != "f" for a in sample.inputs):
-            continue
-        arrays = [a if a is None or a.dtype.kind != "f" else np.asarray(a, np.float64) for a in sample.inputs]
-        weights = []
-        value, tensors = objective(arrays, sample.attrs, weights)
-        value.backward()
-        for index, tensor in enumerate(tensors[:differentiable]):
-            if tensor is None or not tensor.requires_grad:
+        surrogate = Surrogate(op, arrays, attrs)
+        damping = attrs.get("damping", 1)  # a learned grid's gradient is this share of its slope
+        for index in LEARNED_INPUTS.get(name, range(len(arrays))):
+            if not is_real(arrays[index]):
                 continue
-            for _ in range(3):
-                direction = rng.standard_normal(tensor.shape)
-                ends = [
-                    objective(
-                        [*arrays[:index], arrays[index] + step * direction, *arrays[index + 1 :]], sample.attrs, weights
-                    )[0]
-                    for step in (1e-6, -1e-6)
-                ]
-                assert tensor.grad.shape == tensor.shape
-                slope = (ends[0].item() - ends[1].item()) / 2e-6
-                assert (tensor.grad.numpy() * direction).sum() == pytest.approx(slope, rel=1e-5, abs=1e-6)
+            gradient = tensors[index].grad.numpy()
+            assert gradient.shape == arrays[index].shape
+            for direction in directions(rng, name, index, gradient.shape):
+                slope = slope_along(surrogate, arrays, index, direction, weights)
+                assert (gradient * direction).sum() / damping == pytest.approx(slope, rel=1e-5, abs=1e-6), index
                 checked += 1
     assert checked
+
+
+def test_every_op_that_rounds_has_a_sample_that_clips_at_each_site():
+    """Otherwise the check above could not tell whether clipping stops the gradient."""
+    clips_everywhere = {}
+    for name in DIFFERENTIABLE_OPS:
+        for point in smooth_points(name):
+            if (surrogate := Surrogate(OPS[name], *point)).residuals:
+                partly = all(0 < np.mean(below | above) < 1 for below, above in surrogate.sides)
+                clips_everywhere[name] = clips_everywhere.get(name) or partly
+    rounding_ops = "attention", "fake_float", "fake_quantize", "glu", "learned_grids", "lstm"
+    assert clips_everywhere == dict.fromkeys(rounding_ops, True)
+
+
+@pytest.mark.parametrize("device", ["numpy", "cpu"])
+def test_fake_blocks_passes_its_gradient_through_untouched(device):
+    """A block's scale is fitted to hold all of its values, so nothing counts as clipped."""
+    rng = np.random.default_rng(1)
+    for sample in samples("fake_blocks"):
+        x, arriving = Tensor(sample.inputs[0], True, device), normal(rng, *sample.inputs[0].shape)
+        call("fake_blocks", x, State(sample.inputs[1]), **sample.attrs).backward(arriving)
+        np.testing.assert_array_equal(x.grad, arriving)

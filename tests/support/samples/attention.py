@@ -14,7 +14,10 @@ def _samples(rng):
         inputs = [normal(rng, 2, steps, heads * width) for steps in (queries, keys)]
         inputs.append(normal(rng, 2, keys, width if shared else heads * width))
         for grid in (None, sample_grid(1 / 16)):
-            yield Sample(*inputs, grid, smooth=grid is None, heads=heads, causal=causal, shared_value=shared)
+            yield Sample(*inputs, grid, heads=heads, causal=causal, shared_value=shared)
+
+
+SAMPLES["attention"] = _samples
 
 
 def _backward_samples(rng):
@@ -22,9 +25,6 @@ def _backward_samples(rng):
         y, probabilities = attention(*sample.inputs, **sample.attrs)
         del sample.attrs["causal"]
         yield Sample(normal(rng, *y.shape), *sample.inputs, probabilities, **sample.attrs)
-
-
-SAMPLES["attention"] = _samples
 
 
 SAMPLES["attention_backward"] = _backward_samples

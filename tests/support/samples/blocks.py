@@ -1,6 +1,7 @@
 """Samples for `minqat.ops.blocks`."""
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from minqat.ops.blocks import BLOCK, BLOCK_FORMATS, encode_blocks
 from tests.support.samples.common import SAMPLES, Sample, normal
@@ -14,12 +15,10 @@ def _samples(rng):
     odd[6], odd[7, :3] = np.abs(odd[6]) - 7e4, (127, 0.49999997, -2.5)
     for format in BLOCK_FORMATS:
         for x in (normal(rng, 2, 3, 96), ties, magnitudes, odd):
-            yield Sample(x, format=format, smooth=False)
+            yield Sample(x, format=format, smooth=x is not odd)
 
 
 def _encode_samples(rng):
-    from ml_dtypes import bfloat16  # here, so that `import minqat` does not load it
-
     for sample in _samples(rng):
         yield from (sample, Sample(sample.inputs[0].astype(bfloat16), **sample.attrs))
 
@@ -31,6 +30,6 @@ SAMPLES["decode_blocks"] = lambda rng: [Sample(encode_blocks(*s.inputs, **s.attr
 
 
 SAMPLES["fake_blocks"] = lambda rng: [
-    *(Sample(s.inputs[0], np.array(1, np.float32), smooth=False, **s.attrs) for s in _samples(rng)),
+    *(Sample(s.inputs[0], np.array(1, np.float32), smooth=s.smooth, **s.attrs) for s in _samples(rng)),
     Sample(normal(rng, 2, 64), np.array(0, np.float32), format="q4_0"),
 ]

@@ -3,6 +3,8 @@
 import numpy as np
 
 SAMPLES = {}  # by the op's name: a function from a random generator to its samples
+# Shapes, each with the range of axes that its channels run over.
+CHANNEL_LAYOUTS = [((37,), (0, 0)), ((3, 5, 19), (1, 2)), ((4, 21), (1, 2)), ((2, 3, 32), (0, 2)), ((), (0, 0))]
 
 
 class Sample:
@@ -10,7 +12,7 @@ class Sample:
 
     def __init__(self, *inputs, smooth=True, **attrs):
         self.inputs, self.attrs = inputs, attrs
-        self.smooth = smooth  # false where the call rounds, so that finite differences say nothing
+        self.smooth = smooth  # false at NaN, infinity or a kink, where finite differences say nothing
 
 
 def normal(rng, *shape):

@@ -15,8 +15,11 @@ def _samples(rng):
         for x in (any_bits.view(np.float32), ties.view(np.float32), ends):
             yield Sample(x, None, on, format=format, smooth=False)
         grid = rng.uniform(0.001, 0.1, (5, 3)).astype(np.float32)
-        yield Sample(normal(rng, 3, 19), grid, on, format=format, smooth=False)
+        yield Sample(normal(rng, 3, 19), grid, on, format=format)
     yield Sample(normal(rng, 3, 19), None, np.array(0, np.float32), format="f16")
+    for format, layout in FLOAT_FORMATS.items():  # scales at which the format ends near one deviation
+        grid = (rng.uniform(8, 12, (5, 3)) / layout.largest).astype(np.float32)
+        yield Sample(10 * normal(rng, 3, 19), grid, on, format=format)
 
 
 SAMPLES["fake_float"] = _samples

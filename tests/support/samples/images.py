@@ -47,13 +47,13 @@ def _batch_norm_samples(rng):
             yield Sample(normal(rng, *shape) + 3, gain, bias, running, np.array(training, np.float32), epsilon=1e-2)
 
 
+SAMPLES["batch_norm"] = _batch_norm_samples
+
+
 def _batch_norm_backward_samples(rng):
     for sample in _batch_norm_samples(rng):
         y, moments = batch_norm(*sample.inputs, **sample.attrs)
         yield Sample(normal(rng, *y.shape), *sample.inputs[:2], moments, sample.inputs[4], **sample.attrs)
-
-
-SAMPLES["batch_norm"] = _batch_norm_samples
 
 
 SAMPLES["batch_norm_backward"] = _batch_norm_backward_samples

@@ -9,13 +9,13 @@ def _layer_norm_samples(rng):
         yield Sample(normal(rng, 5, *ending) + 3, normal(rng, *ending), normal(rng, *ending), epsilon=1e-2)
 
 
+SAMPLES["layer_norm"] = _layer_norm_samples
+
+
 def _layer_norm_backward_samples(rng):
     for sample in _layer_norm_samples(rng):
         y, moments = layer_norm(*sample.inputs, **sample.attrs)
         yield Sample(normal(rng, *y.shape), *sample.inputs[:2], moments)
-
-
-SAMPLES["layer_norm"] = _layer_norm_samples
 
 
 SAMPLES["layer_norm_backward"] = _layer_norm_backward_samples

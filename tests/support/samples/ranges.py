@@ -2,7 +2,19 @@
 
 import numpy as np
 
-from tests.support.samples.common import SAMPLES, Sample, normal, sample_grid
+from tests.support.samples.common import CHANNEL_LAYOUTS, SAMPLES, Sample, normal
+
+
+def _extremes_samples(rng):
+    for shape, axes in CHANNEL_LAYOUTS:
+        for offset, due in ((9, 1), (-9, 1), (0, 0)):
+            yield Sample(np.asarray(normal(rng, *shape) + offset), np.array(due, np.float32), axes=axes)
+        poisoned = normal(rng, *shape)
+        poisoned.flat[poisoned.size // 2] = np.nan
+        yield Sample(poisoned, np.array(1, np.float32), axes=axes)
+
+
+SAMPLES["extremes"] = _extremes_samples
 
 
 def _histogram_samples(rng):
@@ -15,25 +27,13 @@ def _histogram_samples(rng):
 SAMPLES["histogram"] = _histogram_samples
 
 
+SAMPLES["tally"] = lambda rng: [Sample(np.round(normal(rng, 137), 1)), Sample(normal(rng, 1) - 50)]
+
+
 def _squared_errors_samples(rng):
     edges = np.sort(np.append(rng.standard_t(2, 37), [0.3, 0.3]))
     grids = np.geomspace(0.01, 3, 5), np.arange(-4.0, 1), np.arange(5.0, 100, 20)
     yield Sample(edges[:-1], edges[1:], rng.integers(1, 9, 38).astype(np.float64), *grids)
 
 
-SAMPLES["tally"] = lambda rng: [Sample(np.round(normal(rng, 137), 1)), Sample(normal(rng, 1) - 50)]
-
-
 SAMPLES["squared_errors"] = _squared_errors_samples
-
-
-def _learned_grids_samples(rng):
-    start = sample_grid(rng.uniform(0.1, 1, 19))
-    yield Sample(normal(rng, 2, 19), start, None, None, pace=3.0, damping=1.0, symmetric=True)
-    for channels, groups, symmetric in ((15, 3, True), (15, 1, False), (3, 3, False), (1, 1, False)):
-        start = sample_grid(10 ** rng.uniform(-10, 0, channels), rng.integers(-8, 8, channels))
-        inputs = normal(rng, 2, channels), start, normal(rng, 3, 5), sample_grid(rng.uniform(0.01, 0.1, groups))
-        yield Sample(*inputs, pace=0.7, damping=0.3, symmetric=symmetric, smooth=False)
-
-
-SAMPLES["learned_grids"] = _learned_grids_samples

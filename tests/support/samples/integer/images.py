@@ -11,13 +11,13 @@ def _patches_samples(rng):
         yield Sample(random_codes(rng, grid, *sample.inputs[0].shape), grids=[grid], out=grid, **sample.attrs)
 
 
+SAMPLES["int_patches"] = _patches_samples
+
+
 def _row_max_samples(rng):
     for width, bits in ((1, 4), (4, 16), (19, 8)):
         grid = random_grid(rng, bits)
         yield Sample(random_codes(rng, grid, 3, 7, width), grids=[grid], out=grid)
-
-
-SAMPLES["int_patches"] = _patches_samples
 
 
 SAMPLES["int_row_max"] = _row_max_samples
