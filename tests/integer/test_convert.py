@@ -1,5 +1,6 @@
 """Lowering: the integer model follows its simulation, and gives the same bits however it is run."""
 
+import operator
 import os
 import subprocess
 import sys
@@ -198,6 +199,17 @@ def test_what_has_no_integer_form_is_named(function, recipe, message):
     mq.calibrate(prepared, x)
     with pytest.raises(mq.MinqatError, match=message):
         mq.convert(prepared)
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv"])
+@pytest.mark.parametrize("constant", [2.5, -2.5])
+def test_arithmetic_with_a_constant_of_either_sign(name, constant):
+    mq.manual_seed(0)
+    model = Function(lambda x: getattr(operator, name)(x, constant))
+    x = np.random.default_rng(0).standard_normal((32, 4), np.float32)
+    prepared = mq.prepare(model, x, mq.Recipe(weight_bits=16, activation_bits=16))
+    mq.calibrate(prepared, x)
+    np.testing.assert_allclose(mq.convert(prepared)(x), model(x).numpy(), atol=1e-3)
 
 
 def test_sums_beyond_int32_are_exact():
