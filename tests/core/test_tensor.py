@@ -1,6 +1,7 @@
 """Tensors, the tape and autograd."""
 
 import gc
+import operator
 import weakref
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 
 import minqat as mq
 from minqat import nn
+from minqat.core.graph import capture
+from minqat.core.tensor import call
 
 DEVICES = ["numpy", "cpu"]
 
@@ -84,6 +87,44 @@ def test_gradients_flow_between_devices():
     (x.to("cpu") * 2).sum().backward()
     assert x.grad.device == x.device
     np.testing.assert_array_equal(x.grad, [2, 2, 2])
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "matmul"])
+def test_an_operator_takes_a_constant_on_either_side(name):
+    apply, x, constant = getattr(operator, name), leaf(2, 2), np.array([[1.0, 2], [3, 5]])
+    np.testing.assert_allclose(apply(x, constant), apply(x.numpy(), constant))
+    np.testing.assert_allclose(apply(constant, x), apply(constant, x.numpy()))
+
+
+def test_whole_numbers_are_held_up_to_the_ends_of_int32():
+    assert mq.Tensor([-(2**31), 2**31 - 1]).numpy().tolist() == [-(2**31), 2**31 - 1]
+    for beyond in (-(2**31) - 1, 2**31):
+        with pytest.raises(mq.MinqatError, match="must fit int32"):
+            mq.Tensor([0, beyond])
+
+
+def test_a_module_that_moves_leaves_no_gradient_on_the_old_device():
+    layer, x = nn.Linear(2, 1), np.ones((3, 2), np.float32)
+    layer(x).sum().backward()
+    assert layer.to("numpy").weight.grad is None
+    layer(x).sum().backward()
+    assert layer.weight.grad.numpy().tolist() == [[3, 3]]
+
+
+@pytest.mark.parametrize("changed", range(3))
+def test_backward_refuses_a_change_to_any_input(changed):
+    inputs = leaf(2, 3), leaf(4, 3), leaf(4)
+    y = call("linear", *inputs).sum()
+    inputs[changed].assign(0)
+    with pytest.raises(mq.MinqatError, match="changed after it ran"):
+        y.backward()
+
+
+def test_what_was_detached_stays_so_when_its_graph_is_called():
+    x = leaf(2)
+    graph = capture(lambda x: x * x.detach(), [x.spec], x.device)
+    graph(x).sum().backward()
+    np.testing.assert_array_equal(x.grad, x)
 
 
 def changed_before_backward():

@@ -69,6 +69,16 @@ def test_folding_keeps_the_function_and_the_gradients_of_eval_mode(name):
     assert_same_state(prepared.model.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("before", [lambda: nn.Linear(2, 2), nn.Tanh], ids=["into a layer", "on its own"])
+def test_a_folded_norm_is_its_formula_even_where_epsilon_is_all_the_variance(before):
+    mq.manual_seed(0)
+    first, norm, x = before(), nn.BatchNorm(2, epsilon=0.25), np.float32([[1, -2], [0.5, 3]])
+    norm.load_state_dict({"weight": [2, -3], "bias": [1, 4], "running_mean": [5, -1], "running_var": [0, 3.75]})
+    prepared = mq.prepare(nn.Sequential(first, norm), x)
+    prepared.eval().quantizing = False
+    np.testing.assert_allclose(prepared(x), (first(x).numpy() - [5, -1]) / [0.5, 2] * [2, -3] + [1, 4], 1e-5)
+
+
 def test_a_block_of_convolution_norm_relu_and_pooling_rounds_once():
     prepared = mq.prepare(trained_a_little("plain"), IMAGES)
     assert list(prepared.quantizers) == ["input.0", "0.linear.weight", "2.relu", "5.linear.weight", "5.linear"]

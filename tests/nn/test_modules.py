@@ -1,5 +1,6 @@
 """Modules, losses and optimizers."""
 
+import copy
 import random
 
 import numpy as np
@@ -48,6 +49,13 @@ def test_dropout_keeps_the_mean_and_is_off_in_eval():
     assert first.mean() == pytest.approx(1, abs=0.015)
     assert np.mean((first == 0) & (second == 0)) == pytest.approx(0.25**2, abs=0.005)
     np.testing.assert_array_equal(dropout.eval()(ones), ones)
+
+
+def test_evaluating_between_steps_changes_no_dropout_mask():
+    dropout, ones = nn.Dropout(0.5).to("numpy"), np.ones(100, np.float32)
+    undisturbed = copy.deepcopy(dropout)
+    dropout.eval()(ones)
+    np.testing.assert_array_equal(dropout.train()(ones), undisturbed(ones))
 
 
 def test_causal_attention_does_not_see_ahead():
@@ -119,6 +127,7 @@ def test_a_loss_on_an_lstms_cell_alone_has_its_gradient(device):
     for also_hidden in (False, True):
         lstm.weight.grad, (hiddens, (_, cell)) = None, lstm(np.ones((2, 4, 2), np.float32))
         (cell.sum() + 0 * hiddens.sum() if also_hidden else cell.sum()).backward()
+        assert lstm.weight.grad is not None
         gradients.append(lstm.weight.grad.numpy())
     assert gradients[0].any() and np.array_equal(*gradients)
 

@@ -143,6 +143,14 @@ def test_the_gradients_are_those_of_lsq_plus():
     )
 
 
+def test_a_new_grid_replaces_what_was_learned():
+    quantizer = mq.LearnedFakeQuantize(0.5, -2, bits=4)
+    quantizer.shifts.assign(0.03)
+    quantizer.set_grid(0.25, 1)
+    assert (quantizer.scale, quantizer.zero_point) == (0.25, 1)
+    assert quantizer(np.float32([-9, 0.3, 9])).numpy().tolist() == [-2.25, 0.25, 1.5]
+
+
 def test_a_learned_grid_finds_the_scale_and_offset_of_least_error():
     x = np.random.default_rng(0).normal(1, 1, (8, 500)).astype(np.float32)
     quantizer = mq.LearnedFakeQuantize(2.0, 0, bits=3)

@@ -122,6 +122,17 @@ def test_quantizers_stand_where_the_integer_model_rounds():
     }
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_every_narrow_activation_has_the_recipes_codes_even_inside_an_op(symmetric):
+    model = small_tft()
+    prepared = mq.prepare(model, model.example(), mq.Recipe(activation_bits=5, activation_symmetric=symmetric))
+    narrow = {
+        name: q.codes for name, q in prepared.quantizers.items() if q in prepared.observed() and q.codes.bits < 16
+    }
+    assert any(name.endswith("lstm.hidden") for name in narrow)
+    assert {(codes.qmin, codes.qmax) for codes in narrow.values()} == {(-15, 15) if symmetric else (-16, 15)}
+
+
 def test_overrides_match_scopes_and_later_ones_win():
     overrides = {
         "*.weight": {"weight_bits": 3},

@@ -155,6 +155,12 @@ def test_the_moving_average_starts_from_the_mean_of_its_calibration():
     assert observed(seen, [-4, 7]).range() == (-1, 4)
 
 
+def test_merged_moving_averages_count_every_batch_once():
+    seen = MovingAverage().calibrate([np.array([0.0, 10])])
+    seen.merge(MovingAverage().calibrate([np.array([-4.0, high]) for high in (1, 2, 3)]))
+    assert seen.range() == (-3, 4)
+
+
 def test_a_second_batch_updates_the_histogram_and_the_deviation():
     uniform = np.linspace(0, 1, 10_001)
     assert observed(Percentile(), uniform, uniform).statistics.percentile(50) == pytest.approx(0.5, rel=1e-3)
