@@ -30,9 +30,9 @@ def fault(name: str, nearest_tests: str, *edits: tuple[str, str, str]) -> None:
     FAULTS.append(Fault(name, nearest_tests, tuple(Edit(*edit) for edit in edits)))
 
 
-def records(op: str) -> str:
-    """The tests that are generated for the ops with this in their names."""
-    return f"tests/ops -k {op}"
+def ops(keyword: str) -> str:
+    """The tests of ops that have this in their names."""
+    return f"tests/ops -k {keyword}"
 
 
 FORMULAS = "kernels/formulas.py"
@@ -46,7 +46,7 @@ fault(
 )
 fault(
     "backward-needs-first-result",
-    "tests/core",
+    "tests/nn/test_modules.py",
     ("core/autograd.py", "all(gradient is None for gradient in arriving)", "arriving[0] is None"),
 )
 fault(
@@ -88,32 +88,32 @@ fault(
 
 fault(
     "fake-float-gradient-unclipped",
-    records("fake_float"),
+    ops("fake_float"),
     ("ops/floats.py", "(rounded == clamped).reshape(x.shape)", "(rounded == rounded).reshape(x.shape)"),
     ("kernels/format_formulas.py", "rounded == clamped", "rounded == rounded"),
 )
 fault(
     "glu-gradient-unclipped",
-    records("glu"),
+    ops("glu"),
     ("ops/elementwise.py", "g * value * inside * opening", "g * value * opening"),
     (FORMULAS, "where(inside, g * value * opening * (ONE - opening), ZERO)", "g * value * opening * (ONE - opening)"),
 )
 fault(
     "glu-gradient-of-unrounded-gate",
-    records("glu"),
+    ops("glu"),
     ("ops/elementwise.py", "return g * rounded,", "return g * opening,"),
     (FORMULAS, "return g * rounded,", "return g * opening,"),
 )
 fault(
     "lstm-gates-gradient-unclipped",
-    records("'lstm and not int_'"),
+    ops("'lstm and not int_'"),
     ("ops/lstm.py", "derivative(x) * (x_inside & y_inside)", "derivative(x)"),
     (FORMULAS, "where(x_inside & y_inside, y * (ONE - y), ZERO)", "y * (ONE - y)"),
     (FORMULAS, "where(x_inside & y_inside, ONE - y * y, ZERO)", "ONE - y * y"),
 )
 fault(
     "lstm-cell-gradient-unclipped",
-    records("'lstm and not int_'"),
+    ops("'lstm and not int_'"),
     ("ops/lstm.py", " * cell_inside[:, step]", ""),
     (
         FORMULAS,
@@ -123,33 +123,33 @@ fault(
 )
 fault(
     "attention-gradient-unclipped",
-    records("'attention and not int_'"),
+    ops("'attention and not int_'"),
     ("ops/attention.py", "v.swapaxes(2, 3) * inside", "v.swapaxes(2, 3)"),
     ("kernels/cpu/attention.py", "where(inside, load(d_scores, i, size - i), ZERO)", "load(d_scores, i, size - i)"),
     ("kernels/cuda/attention.py", "where(inside, g[start + i], ZERO)", "g[start + i]"),
 )
 fault(
     "zero-point-gradient-unscaled",
-    records("grid_gradient"),
+    ops("fake_quantize"),
     ("ops/rounding.py", "np.where(inside, 0, -scale)", "np.where(inside, 0, -1)"),
     (FORMULAS, "where(code == clamped, ZERO, -scale)", "where(code == clamped, ZERO, -ONE)"),
 )
 fault(
     "zero-point-added-before-rounding",
-    records("fake_quantize"),
+    ops("ties"),
     ("ops/rounding.py", "np.rint(x / scale) + zero_point", "np.rint(x / scale + zero_point)"),
     (FORMULAS, "rint(steps) + zero_point", "rint(steps + zero_point)"),
     (FORMULAS, "rint(exact) + zero_point", "rint(exact + zero_point)"),
 )
 fault(
     "learned-zero-point-unclipped",
-    records("learned_grids"),
+    ops("learned_grids"),
     ("ops/weight_grids.py", "np.where((code < qmin) | (code > qmax), 0, reach)", "reach"),
     (FORMULAS, "ZERO if code < qmin or code > qmax else reach", "reach"),
 )
 fault(
     "learned-scale-slope-below-floor",
-    records("learned_grids"),
+    ops("learned_grids"),
     (
         "ops/weight_grids.py",
         "np.where(wanted < floor, 0, np.where(stretch < 0, wanted * factor, scale))",
@@ -159,25 +159,25 @@ fault(
 )
 fault(
     "learned-scale-slope-when-shrinking",
-    records("learned_grids"),
+    ops("learned_grids"),
     ("ops/weight_grids.py", "wanted * factor, scale)", "wanted, scale)"),
     (FORMULAS, "factor if stretch < ZERO else scale", "ONE if stretch < ZERO else scale"),
 )
 fault(
     "fitted-zero-point-rounded-down",
-    records("weight_grids"),
+    ops("fitted_zero_point"),
     ("ops/grid.py", "qmin - np.rint(low / scale)", "qmin - np.floor(low / scale)"),
     (FORMULAS, "qmin - rint(low / scale)", "qmin - round_down(low / scale)"),
 )
 fault(
     "bias-floor-ignores-negative-bias",
-    records("weight_grids"),
+    ops("bias"),
     ("ops/weight_grids.py", "np.abs(bias.ravel())", "bias.ravel()"),
     (FORMULAS, "absolute(bias) / input_scale", "bias / input_scale"),
 )
 fault(
     "adam-epsilon-under-the-root",
-    records("adam"),
+    ops("adam"),
     (
         "ops/training.py",
         "(np.sqrt(square * square_correction) + epsilon)",
@@ -187,19 +187,19 @@ fault(
 )
 fault(
     "clipping-ignores-infinite-loss",
-    records("clip_factor"),
+    ops("clipping"),
     ("ops/training.py", " and (loss is None or np.isfinite(loss))", ""),
     (FORMULAS, " and absolute(loss) < INFINITY", ""),
 )
 fault(
     "relu-slope-at-zero",
-    records("relu"),
+    ops("kink"),
     ("ops/elementwise.py", "lambda x: x > 0)", "lambda x: x >= 0)"),
     (FORMULAS, "where(x > ZERO, g, ZERO)", "where(x >= ZERO, g, ZERO)"),
 )
 fault(
     "gelu-digit-dropped",
-    records("gelu"),
+    ops("gelu"),
     ("ops/elementwise.py", "(x + 0.044715 * x**3)", "(x + 0.04715 * x**3)"),
     ("ops/elementwise.py", "3 * 0.044715", "3 * 0.04715"),
     (FORMULAS, "F(0.044715)", "F(0.04715)"),
@@ -207,7 +207,7 @@ fault(
 )
 fault(
     "row-max-tie-goes-to-the-last",
-    records("row_max"),
+    ops("tied"),
     ("ops/images.py", "x.argmax(-1, keepdims=True)", "x.shape[-1] - 1 - x[..., ::-1].argmax(-1, keepdims=True)"),
     (
         "kernels/cpu/images.py",
@@ -221,12 +221,12 @@ fault(
 
 fault(
     "lstm-grid-gradient-of-rounded-state",
-    records("'lstm and not int_'"),
+    ops("'lstm and not int_'"),
     ("ops/lstm.py", "d_hiddens, raw[2], grids[3]", "d_hiddens, hiddens, grids[3]"),
 )
 fault(
     "fake-blocks-rounds-its-gradient",
-    records("fake_blocks"),
+    ops("fake_blocks"),
     (
         "ops/blocks.py",
         "lambda node, g: [g, None]",
@@ -236,7 +236,7 @@ fault(
 )
 fault(
     "transpose-gradient-not-inverted",
-    records("transpose"),
+    ops("transpose"),
     ("ops/movement.py", 'np.argsort(node.attrs["axes"]).tolist()', 'node.attrs["axes"]'),
 )
 
@@ -267,7 +267,7 @@ fault(
 fault("learned-gradient-half-damped", FAKE_QUANTIZE, ("quant/learned.py", "PACE**-2", "PACE**-1"))
 fault(
     "frozen-weight-ignores-its-switch",
-    PREPARE,
+    "tests/quant/test_prepared.py",
     ("quant/weights.py", " * (1 - switched + self._enabled * switched)", ""),
 )
 fault(
@@ -286,7 +286,7 @@ fault(
 )
 fault(
     "calibration-drops-leftover-samples",
-    PREPARE,
+    "tests/quant/test_prepared.py",
     (
         "quant/ptq/calibration.py",
         "[*self._last_group, *(self._quantizer.recorded or ())]",
@@ -313,10 +313,10 @@ fault(
 
 # Integer arithmetic and conversion.
 
-CONVERT = "tests/integer/test_convert.py"
+CONVERT, ARITHMETIC = "tests/integer/test_convert.py", "tests/integer/test_arithmetic.py"
 fault(
     "interpolation-truncates",
-    records("int_table"),
+    ARITHMETIC,
     (
         "integer/fixed_point.py",
         "round_shift((table[row, index + 1] - below) * (position - (index << spacing)), spacing)",
@@ -330,23 +330,25 @@ fault(
 )
 fault(
     "probability-limit-off-by-one",
-    records("int_softmax"),
+    ARITHMETIC,
     ("integer/ops/normalize.py", "RECIPROCAL_BITS - 15), Q15.qmax)", "RECIPROCAL_BITS - 15), Q15.qmax - 1)"),
     ("kernels/integer_formulas.py", "2**15 - 1)", "2**15 - 2)"),
 )
 fault(
     "shift-rounds-ties-down",
-    records("int_add"),
+    CONVERT,
     ("integer/fixed_point.py", "((1 << shift) >> 1)", "(((1 << shift) - 1) >> 1)"),
 )
 fault(
     "overflow-proof-too-loose",
-    CONVERT,
+    ARITHMETIC,
     ("integer/fixed_point.py", "np.all(total <= MAX_TOTAL)", "np.all(total <= 4 * MAX_TOTAL)"),
 )
-fault("multiplier-too-short", CONVERT, ("integer/fixed_point.py", "out.bits + 7", "out.bits + 3"))
+fault("multiplier-too-short", ARITHMETIC, ("integer/fixed_point.py", "out.bits + 7", "out.bits + 3"))
 fault("table-too-coarse", CONVERT, ("integer/fixed_point.py", "<= 1.45:", "<= 2.45:"))
-fault("accumulator-bound-omits-bias", CONVERT, ("integer/ops/dense.py", " + (0 if bias is None else np.abs(bias))", ""))
+fault(
+    "accumulator-bound-omits-bias", ARITHMETIC, ("integer/ops/dense.py", " + (0 if bias is None else np.abs(bias))", "")
+)
 fault(
     "bias-code-truncated",
     CONVERT,
@@ -364,7 +366,7 @@ fault("divisor-loses-its-sign", CONVERT, ("integer/rules.py", "np.sign(divisor)"
 
 fault(
     "keep-where-misses-its-tail",
-    records("keep_where"),
+    ops("keep_where"),
     (
         "kernels/cpu/rounding.py",
         "for i in range(0, size, LANES):\n        kept",
@@ -373,43 +375,43 @@ fault(
 )
 fault(
     "grid-gradient-leaves-stale-rows",
-    records("grid_gradient"),
+    ops("grid_gradient"),
     ("kernels/cpu/rounding.py", "range(5 * channels)", "range(2 * channels)"),
 )
 fault(
     "extremes-count-spare-lanes",
-    records("extremes"),
+    ops("extremes"),
     ("kernels/cpu/rounding.py", "load(x, run + i, size - i), x[run])", "load(x, run + i, size - i), ZERO)"),
 )
 fault(
     "softmax-peak-counts-spare-lanes",
-    records("'softmax and not int_'"),
+    ops("'softmax and not int_'"),
     ("kernels/cpu/normalize.py", "where(first(width - i), load(x, i, width - i), -INFINITY)", "load(x, i, width - i)"),
 )
 fault(
     "layer-norm-clears-one-group",
-    records("layer_norm_backward"),
+    ops("layer_norm_backward"),
     ("kernels/cpu/normalize.py", "range(groups * width)", "range(width)"),
 )
 fault(
     "gradient-norm-is-stale",
-    records("clip_factor"),
+    ops("clip_factor"),
     ("kernels/cpu/training.py", "gradient.size, index == 0)", "gradient.size, False)"),
 )
 fault(
     "integer-padding-ignores-zero-point",
-    records("int_patches"),
+    ops("int_patches"),
     ("kernels/cpu/images.py", "_patches, out.zero_point[0], x", "_patches, 0, x"),
 )
 fault(
     "requantizer-ignores-relu",
-    records("int_add"),
+    ops("int_add"),
     ("kernels/cpu/integer/requantize.py", "by_group(out.lows)", "out.qmin"),
 )
-fault("maximum-loses-nan", records("maximum"), (FORMULAS, "where(a != a, a, maximum(a, b))", "maximum(a, b)"))
+fault("maximum-loses-nan", ops("maximum"), (FORMULAS, "where(a != a, a, maximum(a, b))", "maximum(a, b)"))
 fault(
     "exp-series-one-term-short",
-    records("sigmoid"),
+    ops("exponential"),
     (FORMULAS, "fma(r, F(1 / 720), F(1 / 120))", "fma(r, ZERO, F(1 / 120))"),
 )
 
@@ -417,7 +419,7 @@ fault(
 
 fault(
     "reach-looks-only-upwards",
-    "tests/formats/test_qparams.py",
+    ARITHMETIC,
     (
         "formats/qparams.py",
         "max(self.qmax - int(self.zero_point.min()), int(self.zero_point.max()) - self.qmin)",

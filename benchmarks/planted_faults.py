@@ -112,14 +112,25 @@ def by_halves(tree: TreeCopy, faults: Sequence[Fault], tests: Sequence[str] = ()
     yield from by_halves(tree, faults[len(faults) // 2 :], failing)
 
 
+def require_passing(tree: TreeCopy, tests: Sequence[str]) -> None:
+    """A test that fails anyway would seem to catch every fault."""
+    if failures := tree.failures([], ["-x", *tests]):
+        sys.exit(f"{failures[0].test} fails with no fault planted.")
+
+
 def outcomes(tree: TreeCopy, faults: Sequence[Fault], together: bool) -> Iterator[Outcome]:
+    files = {word for fault in faults for word in shlex.split(fault.nearest_tests) if word.startswith("tests/")}
+    require_passing(tree, sorted(files))
     passed_nearest = []
     for fault in faults:
         if failures := tree.failures([fault], ["-x", *shlex.split(fault.nearest_tests)]):
             yield fault, failures[0]
         else:
             passed_nearest.append(fault)
-    yield from (by_halves if together else one_at_a_time)(tree, passed_nearest)
+    for fault, failure in (by_halves if together else one_at_a_time)(tree, passed_nearest):
+        if failure and failure.exception in WRONG_BEHAVIOUR:
+            require_passing(tree, [failure.test])
+        yield fault, failure
 
 
 def main() -> None:
@@ -135,10 +146,6 @@ def main() -> None:
     began, verdicts = time.monotonic(), Counter[str]()
     with tempfile.TemporaryDirectory() as temporary:
         tree = TreeCopy((options.keep or Path(temporary)).resolve() / "planted-faults")
-        # A test that fails anyway would seem to catch every fault.
-        files = {word for fault in faults for word in shlex.split(fault.nearest_tests) if word.startswith("tests/")}
-        if failures := tree.failures([], ["-x", *sorted(files)]):
-            sys.exit(f"{failures[0].test} fails with no fault planted.")
         for fault, failure in outcomes(tree, faults, options.together):
             verdict = "survived" if failure is None else "caught" if failure.exception in WRONG_BEHAVIOUR else "unclear"
             verdicts[verdict] += 1
