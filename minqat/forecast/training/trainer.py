@@ -22,7 +22,7 @@ from minqat.forecast.saved import History
 from minqat.forecast.scores import q_risks
 from minqat.forecast.seen import SEEN, Record, first_unseen
 from minqat.forecast.settings import Settings
-from minqat.forecast.split import TEST, TRAINING, VALIDATION
+from minqat.forecast.split import TEST, TRAINING, VALIDATION, TimeSplit
 from minqat.forecast.tft import TFT
 from minqat.forecast.training.checkpointer import Checkpointer
 from minqat.forecast.windows import Windows, evenly
@@ -38,9 +38,21 @@ Progress = Callable[[str, int, int, str], None]  # (phase, steps done, steps in 
 Loss = Callable[..., Tensor]  # of a training batch
 Model = TypeVar("Model", bound=nn.Module)
 _VALIDATION_WINDOWS = 384
+_VALIDATED_SERIES = 4096  # at most, besides those that these windows reach
 _TEST_PIECE = 4096  # windows
 _CHECKS = 10  # validations in each phase
 _TIMED_STEPS = 200  # the latest ones
+
+
+def validation_windows(windows: Windows) -> Array:
+    """Evenly spread, and then the middle window of each series that those pass over."""
+    origins = windows.origins(VALIDATION, 1)
+    spread = evenly(origins, _VALIDATION_WINDOWS)
+    if windows.split == TimeSplit():  # a run of release 0.1 goes on with the windows that it began with
+        return spread
+    series, firsts, counts = np.unique(windows.series_of(origins), return_index=True, return_counts=True)
+    passed_over = ~np.isin(series, windows.series_of(spread))
+    return np.union1d(spread, evenly(origins[(firsts + counts // 2)[passed_over]], _VALIDATED_SERIES))
 
 
 def _unseen_test_windows(windows: Windows, seen: Record | None) -> Array:
@@ -72,7 +84,7 @@ class Trainer:
         self._limits: dict[str, Any] = {"threads": self.resources.threads, "max_memory": self.resources.max_memory}
         self.progress: Progress = progress or (lambda *_: None)
         self.training = windows.origins(TRAINING, 1)
-        self.validation = evenly(windows.origins(VALIDATION, 1), _VALIDATION_WINDOWS)
+        self.validation = validation_windows(windows)
         if not (self.training.size and self.validation.size and windows.origins(TEST, settings.horizon).size):
             needed = max(-(-(settings.lookback + settings.horizon) * 10 // 7), settings.lookback + 3 * settings.horizon)
             raise MinqatError(
