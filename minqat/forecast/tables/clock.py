@@ -29,6 +29,7 @@ class Clock:
     # Whether times that have a zone are read by the wall clock, or in UTC. A model saved by 0.1 does not say.
     local: bool | None = None
     time_of_day: int | None = None  # in seconds, where all rows share it
+    week_numbers: bool = False  # whether 202407 was a week in training, and not a month
 
     def __post_init__(self) -> None:
         if self.unit not in get_args(Unit) or not 0 < self.step < 2**53:
@@ -75,7 +76,9 @@ class Clock:
             steps = distances * (1000 / self.step)  # such times are held in microseconds
             return np.rint(steps).astype(np.int64), np.abs(steps - np.rint(steps)) > _JITTER
         if self.days:
-            return distances, ~np.isin(day_of_month(times[1:]), self.days)
+            due = on_day(times.astype("datetime64[M]"), np.array(self.days)[self.ticks(times) % len(self.days)])
+            off = due != times.astype("datetime64[D]")
+            return distances, off[1:] | off[:-1]
         steps, remainders = np.divmod(distances, 1 if self.opening else self.step)
         return steps, remainders != 0
 
@@ -151,7 +154,9 @@ class Clock:
         weekdays, seconds = np.divmod(self.slots, DAY)
         by_hours: dict[str, list[str]] = {}
         for day in np.unique(weekdays):
-            ends = dict.fromkeys(seconds[weekdays == day][[0, -1]].tolist())
-            hours = " to ".join(f"{end // HOUR:02}:{end % HOUR // 60:02}" for end in ends) if seconds.any() else ""
+            own = seconds[weekdays == day]
+            runs = np.split(own, np.flatnonzero(np.diff(own) != self.step) + 1)
+            ends = [dict.fromkeys(f"{end // HOUR:02}:{end % HOUR // 60:02}" for end in run[[0, -1]]) for run in runs]
+            hours = " and ".join(map(" to ".join, ends[:3])) + " and more" * (len(runs) > 3) if seconds.any() else ""
             by_hours.setdefault(hours, []).append(_WEEKDAYS[day])
         return "; ".join(f"{', '.join(days)} {hours}".strip() for hours, days in by_hours.items())

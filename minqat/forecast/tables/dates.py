@@ -31,13 +31,14 @@ _CLOCKS = ["", " %H", " %H %M", " %H %M %S", " %H %M %S %f", " %I %p", " %I %M %
 _MONTHS = ["%Y %m", "%m %Y", "%Y %b", "%b %Y", "%Y %B", "%B %Y", "%b %y"]
 _DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _LAST_SHORT_YEAR = 2039
-_YEAR_AND_WEEK = r"(?i)((?:18|19|20)\d\d)(?:(?=\d\d)| |[-_/ ]?w(?:eek|k)? ?)(\d\d?)"
+_YEAR_AND_WEEK = r"(?i)((?:18|19|20)\d\d)(?:(?=\d\d)|[-_/ ]|[-_/ ]?w(?:eek|k)? ?)(\d\d?)"
 _FIRST_WEEKDAY = {"%U": "0", "%W": "1", "%V": "1"}
 
 
 class Stamps(NamedTuple):
     wall: Array  # as a local clock shows them, in datetime64[us], or int64 for a count of steps
     utc: Array | None = None  # where they have an offset
+    are_weeks: bool = False
 
 
 def _tidy(text: str) -> str:
@@ -67,7 +68,7 @@ def _strptime(text: str, spelling: str) -> datetime:
         raise ValueError(text)
     for week, weekday in _FIRST_WEEKDAY.items():
         if week in spelling and not re.search("%[aAuwdj]", spelling):  # Python ignores a week that has no day
-            text, spelling = f"{text} {weekday}", f"{spelling} %w"
+            text, spelling = f"{text} {weekday}", f"{spelling} %w".replace("%Y", "%G" if week == "%V" else "%Y")
     moment = datetime.strptime(text, spelling)
     return moment.replace(moment.year - 100) if "%y" in spelling and moment.year > _LAST_SHORT_YEAR else moment
 
@@ -105,6 +106,7 @@ def _are_weeks(texts: Sequence[str], expected: bool) -> bool:
     if len(matches) < len(texts) or max(weeks) > 53:
         return False
     in_one_year = len(years) == 1 and max(weeks) > 13 and not texts[0].isdecimal()
+    expected &= len(years) == 1 or max(weeks) > 12
     return expected or in_one_year or "w" in texts[0].lower() or (max(weeks) >= 52 and len(years) > 1)
 
 
@@ -160,7 +162,7 @@ def _weeks(texts: Sequence[str], column: str) -> Stamps:
             f"{texts[mondays]!r} in {column} is no week of the ISO calendar. If weeks count from the year's first "
             "Sunday or Monday, give --date-format '%Y %U' or '%Y %W'."
         )
-    return _stamps(mondays, None)
+    return _stamps(mondays, None)._replace(are_weeks=True)
 
 
 def _readers(texts: Sequence[str], date_format: str | None) -> list[list[_Reader]]:

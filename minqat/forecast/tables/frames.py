@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minqat.core.errors import MinqatError
+from minqat.core.errors import MinqatError, as_array
 from minqat.core.op import Array
 
 
 class Frame(NamedTuple):
     plain: Any
     names: list[str] | None  # DuckDB renames a "t" beside a "T"
-    zones: dict[str, str]  # which DuckDB forgets
+    zones: dict[str, str]  # which DuckDB would forget. It is "" where the times now carry their offsets as text
 
 
 class _ArrowStream:
@@ -29,11 +29,14 @@ class _ArrowStream:
 
 def plain_frame(data: Any) -> Frame:
     if isinstance(data, Mapping):
-        arrays = {str(name): _plain_array(values) for name, values in data.items()}
+        arrays = {str(name): _plain_array(values, str(name)) for name, values in data.items()}
+        zones = {name: "" for name, values in arrays.items() if _holds_zoned_times(values)}
+        for name in zones:
+            arrays[name] = np.array([None if each != each or each is None else str(each) for each in arrays[name]])
         shapes = {name: values.shape for name, values in arrays.items()}
         if len(set(shapes.values())) != 1 or any(len(shape) != 1 for shape in shapes.values()):
             raise MinqatError(f"The columns must be flat and of one length, but their shapes are {shapes}.")
-        return Frame({f"c{index}": values for index, values in enumerate(arrays.values())}, list(arrays), {})
+        return Frame({f"c{index}": values for index, values in enumerate(arrays.values())}, list(arrays), zones)
     if hasattr(data, "reset_index"):
         return _plain_pandas(data)
     if not hasattr(type(data), "__arrow_c_stream__"):
@@ -43,15 +46,25 @@ def plain_frame(data: Any) -> Frame:
         zones = {name: zone for name, kind in schema.items() if (zone := getattr(kind, "time_zone", None))}
         return Frame(_ArrowStream(data), list(schema), zones)
     if schema is not None and hasattr(schema, "types"):  # pyarrow
-        zones = {field.name: zone for field in schema if (zone := getattr(field.type, "tz", None))}
+        zones = {field.name: zone for field in schema if (zone := _arrow_zone(field.type))}
         return Frame(data, schema.names, zones)
     return Frame(data, None, {})
 
 
-def _plain_array(values: Any) -> Array:
-    if any(getattr(getattr(values, "dtype", None), name, None) for name in ("tz", "time_zone")):
-        values = list(values)  # an array of them would be in UTC
-    array = np.asarray(values)
+def _arrow_zone(kind: Any) -> str | None:
+    return getattr(getattr(kind, "value_type", kind), "tz", None)
+
+
+def _holds_zoned_times(values: Array) -> bool:
+    return values.dtype.kind == "O" and values.ndim == 1 and any(getattr(each, "tzinfo", None) for each in values)
+
+
+def _plain_array(values: Any, name: str) -> Array:
+    if _arrow_zone(getattr(values, "type", None)):  # NumPy would be given them in UTC
+        values = values.to_pylist()
+    elif any(getattr(getattr(values, "dtype", None), zone, None) for zone in ("tz", "time_zone")):
+        values = list(values)
+    array = as_array(values, f"Column {name!r}")
     if array.dtype.kind == "U" and not isinstance(values, np.ndarray):
         array = np.array(values, object)  # or a NaN among text would become "nan"
     if array.dtype.kind == "M":
@@ -60,8 +73,6 @@ def _plain_array(values: Any) -> Array:
         kind = array.dtype.kind
         array = array.astype(array.dtype if kind in "fM" else object)
         array[np.ma.getmaskarray(values)] = np.nan if kind == "f" else None
-    if array.dtype.kind == "O" and array.ndim == 1 and any(getattr(each, "tzinfo", None) for each in array):
-        return np.array([str(each) if getattr(each, "tzinfo", None) else None for each in array], object)
     return array
 
 
@@ -72,7 +83,8 @@ def _plain_pandas(data: Any) -> Frame:
     names = [str(name) for name in data.columns]
     data = data.set_axis([f"c{index}" for index in range(len(names))], axis=1)
     as_text = {name: data[name].astype(str).where(data[name].notna()) for name in data if _needs_text(data[name])}
-    return Frame(data.assign(**as_text), names, {})
+    zones = {name: "" for name, alias in zip(names, data) if alias in as_text and data[alias].dtype == np.dtype(object)}
+    return Frame(data.assign(**as_text), names, zones)
 
 
 def _needs_text(column: Any) -> bool:

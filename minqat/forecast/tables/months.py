@@ -13,13 +13,28 @@ _LAST = 31
 
 
 def day_of_month(times: Array) -> Array:
-    """From 1, where every month's last day counts as the 31st."""
-    days, months = times.astype("datetime64[D]"), times.astype("datetime64[M]")
-    return np.where(days + _A_DAY == months + _A_MONTH, _LAST, (days - months).astype(np.int64) + 1)
+    return (times.astype("datetime64[D]") - times.astype("datetime64[M]")).astype(np.int64) + 1
+
+
+def _is_last(days: Array) -> Array:
+    return day_of_month(days + _A_DAY) == 1
 
 
 def usual_day(days: Array) -> int:
-    return int(np.bincount(day_of_month(days)).argmax())
+    """Every month's last day counts as the 31st."""
+    return int(np.bincount(np.where(_is_last(days), _LAST, day_of_month(days))).argmax())
+
+
+def days_of_month(days: Array) -> tuple[int, ...]:
+    """Those on which all of these distinct dates fall, month after month, as (15, 31). Or else none."""
+    numbers, last = day_of_month(days), _is_last(days)
+    found = np.unique(numbers[~last])
+    if numbers[last].max(initial=0) > found.max(initial=0):  # or the 30th, say, stands for February's end too
+        found = np.append(found, _LAST)
+    places = np.searchsorted(found, numbers)
+    counts = np.bincount(places, minlength=len(found))
+    recurring = counts.min() >= max(2, counts.max() / 2) and np.count_nonzero(found >= 28) <= 1
+    return tuple(found.tolist()) if recurring else ()
 
 
 def on_day(months: Array, day: Array | int) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.forecast.tables.clock import DAY, WEEK, Clock
+from minqat.forecast.tables.clock import DAY, Clock
 from minqat.forecast.tables.columns import Columns, folded
 from minqat.forecast.tables.dates import parse_times
 from minqat.forecast.tables.placing import place_rows, series_names
@@ -107,23 +107,33 @@ def _read_series(table: Table) -> tuple[list[tuple[str, ...]], Array]:
     return [tuple(values[codes[row]] for values, codes in parts) for row in examples], series
 
 
+def _expects_weeks(name: str, clock: Clock | None) -> bool | None:
+    """None leaves it to the values."""
+    if clock is None:
+        return bool(re.search(r"(?<![a-z])(iso|year)?(week|wk)(no|num|number|ofyear)?(?![a-z])", name.lower())) or None
+    return clock.week_numbers or (None if clock.unit == "second" else False)
+
+
+def _own_zone(table: Table, name: str, clock: Clock | None) -> str | None:
+    if name not in table.zones or clock is None or clock.local is not None:
+        return table.zones.get(name) or None
+    if table.zones[name] != "UTC" and clock.seconds >= DAY:  # release 0.1 lost the zones that a source lists
+        message = "This model reads column %r in UTC. If it was trained on local days, give --time-zone %s."
+        log.warning(message, name, table.zones[name] or "with their zone")
+    return "UTC"
+
+
 def _read_times(table: Table, clock: Clock | None, series: Array) -> tuple[Clock, Array | None]:
     if not (names := table.columns.time):
         return clock or Clock(), None
     texts, codes = _complete(table, names, "time")
     true_dates = table.typed.issuperset(names) and "-" in texts[0]  # which DuckDB has written in ISO
     date_format = None if true_dates else table.columns.date_format
-    if clock is not None:
-        weeks: bool | None = clock.unit == "second" and clock.step % WEEK == 0
-    else:
-        weeks = bool(re.search(r"week|\bwk\b", names[-1].lower())) or None
-    zone = table.columns.time_zone or table.zones.get(names[0])
-    if zone and not table.columns.time_zone and clock is not None and clock.local is None:
-        if zone != "UTC" and clock.seconds >= DAY:
-            message = "This model reads column %r in UTC. If it was trained on local days, give --time-zone %s."
-            log.warning(message, names[0], zone)
-        zone = None
-    stamps = parse_times(texts.tolist(), date_format, f"column {' and '.join(map(repr, names))}", zone, weeks)
+    zone = table.columns.time_zone or _own_zone(table, names[0], clock)
+    column = f"column {' and '.join(map(repr, names))}"
+    stamps = parse_times(texts.tolist(), date_format, column, zone, _expects_weeks(names[-1], clock))
+    if table.columns.time_zone and stamps.utc is None:
+        log.warning("The times in %s have no offset, so they are taken as local, and --time-zone does nothing.", column)
     if clock is None:
         clock = find_clock(stamps, codes, series)
         if clock.opening:

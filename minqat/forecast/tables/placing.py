@@ -11,7 +11,6 @@ import numpy as np
 from minqat.core.errors import MinqatError, counted
 from minqat.core.op import Array
 from minqat.forecast.tables.clock import Clock
-from minqat.forecast.tables.step import MAX_OUTSIDE
 
 log = logging.getLogger("minqat")
 
@@ -71,9 +70,9 @@ def _within_opening_hours(clock: Clock, times: Array, series: Array, keys: Keys)
     if outside := int((~inside).sum()):
         row, found = inside.argmin(), counted(outside, "row falls", "rows fall")
         message = f"{found} outside the opening hours ({clock.opening_text()}), as {times[row]} in data row {row + 1}"
-        if outside > max(1, 2 * MAX_OUTSIDE * len(times)) or len(np.unique(series[inside])) < len(keys):
+        if 2 * outside > len(times) or len(np.unique(series[inside])) < len(keys):
             raise MinqatError(f"{message}. Remove such rows, or train on a table that has these hours throughout.")
-        log.warning("%s. Such rows are left out.", message)
+        log.warning("%s. Such rows are left out. If the hours have changed, train again.", message)
     return inside
 
 

@@ -11,12 +11,12 @@ from minqat.core.errors import MinqatError
 from minqat.core.op import Array
 from minqat.forecast.tables.clock import A_MONDAY, DAY, HOUR, WEEK, Clock
 from minqat.forecast.tables.dates import Stamps, to_seconds
-from minqat.forecast.tables.months import day_of_month
+from minqat.forecast.tables.months import days_of_month
 
 log = logging.getLogger("minqat")
 
-MAX_OUTSIDE = 0.02  # the share of rows that may fall outside the opening hours
-_RARE = 0.1  # a weekday or a time of day with under this share of the busiest one's rows is no opening time
+_RARE = 0.1  # a time of day that is off the step needs this share of the busiest one's rows, or it is a slip
+_CLOCKS_CHANGE = (2, 3, 4, 8, 9, 10)  # the months, from January as 0, in which daylight saving begins or ends
 _MIN_CLOSED, _MIN_FILLED = 0.1, 0.8  # the share of a week that is closed, and of the opening times that have a row
 
 
@@ -30,7 +30,7 @@ def find_clock(stamps: Stamps, codes: Array, series: Array) -> Clock:
             clock, times = _clock_of(moments, codes[order], same_series)
             by_the_wall = bool(clock.opening) or clock.seconds >= DAY
             if stamps.utc is None:
-                return dataclasses.replace(clock, local=by_the_wall)
+                return dataclasses.replace(clock, local=True, week_numbers=stamps.are_weeks)
             shifts = clock.seconds >= DAY and len(np.unique(_time_of_day(moments))) > 1
             faults = _faults(clock, times, same_series), shifts, local != by_the_wall
             found.append((faults, dataclasses.replace(clock, local=local)))
@@ -47,13 +47,15 @@ def times_by(clock: Clock, stamps: Stamps) -> Array:
     if clock.unit == "nanosecond":
         return times
     times = to_seconds(times)
-    steady = _without_daylight_saving(times, clock.time_of_day, stamps.utc is not None)
-    kept_by_0_1 = clock.local is None and clock.unit != "second"  # which took any hour for such a step
-    if clock.seconds < DAY or kept_by_0_1 or (steady == times).all():
+    if clock.seconds < DAY or (clock.local is None and clock.unit != "second"):  # 0.1 took any hour for those
         return times
-    at = (steady != times).argmax()
-    message = "Times move by an hour, as with daylight saving, so %s is read as %s. For local days, give --time-zone."
-    log.warning(message, times[at], steady[at])
+    steady = _without_daylight_saving(times, clock.time_of_day, stamps.utc is not None)
+    mend = " For local days, give --time-zone." * (stamps.utc is not None)
+    if (moved := steady != times).any():
+        message = "Times move by an hour, as with daylight saving, so %s is read as %s.%s"
+        log.warning(message, times[moved][0], steady[moved][0], mend)
+    elif mend and clock.time_of_day is not None and (other := _time_of_day(times) != clock.time_of_day).any():
+        log.warning("%s is at another time of day than training's rows were.%s", times[other][0], mend)
     return steady
 
 
@@ -65,12 +67,21 @@ def _without_daylight_saving(times: Array, usual: int | None, in_utc: bool) -> A
     """Local days that were saved in UTC fall an hour earlier in summer. Move them to the usual hour, or winter's."""
     seconds = _time_of_day(times)
     found = np.unique(seconds).tolist()
-    if usual is None or not (in_utc or len(found) == 2):
+    if not (_changes_with_the_seasons(np.unique(times)) if len(found) == 2 else len(found) == 1 and in_utc):
+        return times
+    if usual is None:
         usual = found[0] if found[-1] - found[0] > DAY // 2 else found[-1]
     shifts = (usual - seconds + HOUR) % DAY - HOUR
-    return (
-        times + shifts.astype("timedelta64[s]") if len(found) <= 2 and np.isin(abs(shifts), (0, HOUR)).all() else times
-    )
+    return times + shifts.astype("timedelta64[s]") if np.isin(abs(shifts), (0, HOUR)).all() else times
+
+
+def _changes_with_the_seasons(moments: Array) -> bool:
+    """Whether the time of day holds for months on end. It does not if two series, or a few rows, differ in it."""
+    changes = np.flatnonzero(np.diff(_time_of_day(moments)))
+    before, after = moments[changes], moments[changes + 1]
+    in_season = np.isin(after.astype("datetime64[M]").astype(np.int64) % 12, _CLOCKS_CHANGE)
+    possible = in_season | (after - before > np.timedelta64(20, "D"))
+    return bool(possible.all() and (np.diff(after) > np.timedelta64(80, "D")).all())
 
 
 def _faults(clock: Clock, times: Array, same_series: Array) -> tuple[int, int]:
@@ -98,7 +109,8 @@ def _clock_of(moments: Array, codes: Array, same_series: Array) -> tuple[Clock, 
     if (moments != to_seconds(moments)).any():
         microseconds = _distances(moments.astype(np.int64)[codes], same_series)
         usual = np.quantile(microseconds, 0.5, method="lower")
-        if usual < 60e6 and abs(usual / 1e6 - max(1, round(usual / 1e6))) > 0.05:
+        exact = usual % 1_000_000 and not (microseconds % usual).any()
+        if (exact and usual < 3600e6) or (usual < 60e6 and abs(usual / 1e6 - max(1, round(usual / 1e6))) > 0.05):
             mean = microseconds[abs(microseconds - usual) <= usual / 2].mean()
             return Clock("nanosecond", round(mean * 1000)), moments[codes]
     moments = to_seconds(moments)
@@ -116,9 +128,8 @@ def _calendar_of(moments: Array, times: Array, same_series: Array) -> Clock:
     uneven = (distances % step).any()
     if step > 27 * DAY and (uneven or not np.ptp(days - days.astype("datetime64[M]"))):
         return Clock("month", _commonest(_distances(Clock("month").ticks(times), same_series)))
-    in_month = np.unique(day_of_month(days)).tolist()
-    if uneven and step > WEEK and len(in_month) in (2, 3) and len(days) > 2 * len(in_month):
-        return Clock("month", days=tuple(in_month))
+    if uneven and step > WEEK and len(in_month := days_of_month(np.unique(days))) in (2, 3):
+        return Clock("month", days=in_month)
     if step >= DAY and (uneven or step < WEEK) and np.is_busday(days).all() and np.ptp(days).astype(int) > 7:
         business_days = np.diff(Clock("business day").ticks(times))[same_series]
         every = _commonest(business_days[business_days > 0])
@@ -126,38 +137,36 @@ def _calendar_of(moments: Array, times: Array, same_series: Array) -> Clock:
         every_weekday = len(np.unique(days.astype(np.int64) % 7)) == 5 or np.ptp(days).astype(int) < 21
         if every_weekday and not (business_days % every).any():
             return Clock("business day", every)
-    return Clock("second", step, _opening_hours(moments, step) if (distances != step).any() else ())
-
-
-def _usual(values: Array) -> Array:
-    distinct, counts = np.unique(values, return_counts=True)
-    return distinct[counts >= max(2, _RARE * counts.max())]
+    plain = Clock("second", step)
+    if (distances == step).all() or not (opening := _opening_hours(moments, step)):
+        return plain
+    # Series that are each regular, but offset from one another, only look like a timetable when they are pooled.
+    return min(plain, Clock("second", step, opening), key=lambda clock: _faults(clock, times, same_series))
 
 
 def _opening_hours(moments: Array, step: int) -> tuple[tuple[int, int], ...]:
-    """The times of the week that have rows, if they are the same each week and are not simply every step."""
+    """The times of the week that have rows, if they recur and are not simply every step. They hold every row."""
     since_monday = (moments - A_MONDAY).astype(np.int64)
     days, seconds = np.divmod(since_monday, DAY)
-    spanned, times_of_day = days[-1] - days[0] + 1, _usual(seconds)
-    if step >= WEEK or spanned < (21 if step >= DAY else 4) or not times_of_day.size:
+    spanned, (times_of_day, counts) = days[-1] - days[0] + 1, np.unique(seconds, return_counts=True)
+    rare = counts < max(2, _RARE * counts.max())
+    slips = ~np.isin(times_of_day[rare] % step, times_of_day[~rare] % step)
+    closes_daily = len(times_of_day) * step <= (1 - _MIN_CLOSED) * DAY
+    if step >= WEEK or spanned < (4 if closes_daily else 21) or slips.any():
         return ()
     if spanned < 21:  # too few of each weekday to tell their hours apart
-        passed_over = np.setdiff1d(np.arange(days[0], days[-1]) % 7, days % 7)
-        weekends = np.intersect1d(passed_over, [5, 6])
+        weekends = np.intersect1d(np.setdiff1d(np.arange(days[0], days[-1]) % 7, days % 7), [5, 6])
         slots = np.add.outer(np.setdiff1d(np.arange(7), weekends) * DAY, times_of_day).ravel()
     else:
-        weekdays, by_day = _usual(np.unique(days) % 7), [np.empty(0, np.int64)]
-        for weekday in weekdays:
-            if (own := np.intersect1d(_usual(seconds[days % 7 == weekday]), times_of_day)).size:
-                by_day.append(weekday * DAY + times_of_day[(own[0] <= times_of_day) & (times_of_day <= own[-1])])
+        by_day = []
+        for weekday in np.unique(days % 7):  # an hour that is absent by chance lies between hours that are not
+            own, usual = np.unique(seconds[days % 7 == weekday]), times_of_day[counts >= counts.max() / 2]
+            by_day.append(weekday * DAY + np.union1d(own, usual[(own[0] <= usual) & (usual <= own[-1])]))
         slots = np.concatenate(by_day)
-    inside = since_monday[np.isin(since_monday % WEEK, slots)]
-    if len(inside) < (1 - MAX_OUTSIDE) * len(moments):
-        return ()
-    weeks, seconds = np.divmod(inside[[0, -1]], WEEK)
+    weeks, seconds = np.divmod(since_monday[[0, -1]], WEEK)
     possible = np.ptp(weeks * len(slots) + np.searchsorted(slots, seconds)) + 1
     closed = len(slots) * step <= (1 - _MIN_CLOSED) * WEEK or (np.diff(slots) % step).any()
-    if not closed or len(inside) < _MIN_FILLED * possible:
+    if not closed or len(moments) < _MIN_FILLED * possible:
         return ()
     runs = np.split(slots, np.flatnonzero(np.diff(slots) != step) + 1)
     return tuple((int(run[0]), len(run)) for run in runs)

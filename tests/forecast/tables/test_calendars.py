@@ -18,7 +18,7 @@ from minqat.forecast.tables.spreadsheet import csv_text
 
 OFFSETS = [
     *("BMS", "BME", "BQS", "BQE", "BYS", "BYE", "2MS", "YS-JUL", "SMS", "SME", "SMS-20", "WOM-2TUE", "LWOM-FRI"),
-    *("2B", "3B", "2D", "2W-WED", "5h", "7h", "90min", "bh", "2bh", "100ms", "1500ms", "250us"),
+    *("2B", "3B", "2D", "2W-WED", "5h", "7h", "90min", "bh", "2bh", "100ms", "1500ms", "1020ms", "250us"),
     pd.offsets.CustomBusinessDay(weekmask="Sun Mon Tue Wed Thu"),
     pd.offsets.CustomBusinessDay(weekmask="Mon Tue Wed Thu Fri Sat"),
     pd.offsets.CustomBusinessDay(weekmask="Mon Tue Wed Thu"),
@@ -74,7 +74,8 @@ def test_a_few_days_of_a_market_show_its_hours():
 
 def test_rows_outside_the_opening_hours_are_named(caplog):
     hours = shop_hours()
-    panel = panel_of(hours.append(pd.DatetimeIndex(["2024-03-10 22:00"])))
+    late = hours.append(pd.DatetimeIndex(["2024-03-10 22:00"]))
+    panel = panel_of(late, panel_of(hours).clock)
     assert_array_equal(panel.times, hours)
     assert f"2024-03-10T22:00:00 in data row {len(hours) + 1}" in caplog.text
     with pytest.raises(MinqatError, match="rows fall outside the opening hours"):
@@ -108,6 +109,7 @@ SOURCES = {
     "objects": lambda frame, _: frame.astype(object),
     "dict of series": lambda frame, _: dict(frame.items()),
     "dict of lists": lambda frame, _: frame.to_dict("list"),
+    "dict of Arrow": lambda frame, _: {name: pa.array(column) for name, column in frame.items()},
     "Polars": lambda frame, _: pl.from_pandas(frame),
     "Arrow": lambda frame, _: pa.Table.from_pandas(frame),
     "Parquet of pandas": as_parquet(lambda frame, path: frame.to_parquet(path)),
@@ -187,6 +189,7 @@ def test_weeks_of_another_calendar_need_a_format():
     texts = ["2022 51", "2022 52", "2023 1", "2023 53"]
     with pytest.raises(MinqatError, match=r"'2023 53'.*ISO.*'%Y %U'"):
         panel_of(texts)
+    assert panel_of(texts[:3], date_format="%Y %V").times[0] == np.datetime64("2022-12-19")
     assert_array_equal(
         panel_of(texts[:3], date_format="%Y %U").times, pd.date_range("2022-12-18", periods=3, freq="7D")
     )
@@ -226,3 +229,62 @@ def test_a_model_of_0_1_dates_its_gaps_as_it_did():
         "2023-09-29",
         "2023-09-30",
     ]
+
+
+def test_training_drops_no_row_for_being_at_a_rare_time():
+    days = pd.date_range("2022-01-03", periods=700)
+    hours = shop_hours(700)
+    for times in (days[(days.day_of_week < 6) | (days > days[-70])], hours.append(hours[-1:] + pd.Timedelta(hours=3))):
+        panel = panel_of(times)
+        assert_array_equal(panel.times[panel.present], times)
+
+
+@pytest.mark.parametrize(("step", "apart"), [("h", "30min"), ("D", "12h"), ("D", "1h"), ("D", "23h")])
+def test_series_that_are_offset_keep_their_own_times(step, apart):
+    first = pd.date_range("2024-01-01", periods=800, freq=step)
+    both = first, first + pd.Timedelta(apart)
+    frame = pd.concat(pd.DataFrame({"s": index, "t": own[:-3].delete(9), "y": 1}) for index, own in enumerate(both))
+    assert_array_equal(read_panel(frame, Columns("y", "t", "s"), ahead=3).times, np.concatenate(both))
+
+
+def test_one_outage_is_no_weekly_closure():
+    hours = pd.date_range("2024-03-04", periods=13 * 24, freq="h")
+    assert not panel_of(hours[hours.day != 10]).clock.opening
+
+
+@pytest.mark.parametrize("days", [(15, 30), (14, 28), (1, 11, 21), (10, 20, 31)])
+def test_several_days_of_a_month(days):
+    months = pd.date_range("2022-01-01", periods=40, freq="MS")
+    dates = pd.DatetimeIndex([month.replace(day=min(day, month.days_in_month)) for month in months for day in days])
+    assert_array_equal(panel_of(dates[:-12], ahead=12).times, dates)
+    with pytest.raises(MinqatError, match="between two steps"):
+        panel_of(dates.delete(20).append(dates[20:21] + pd.Timedelta(days=1)))
+
+
+def test_one_late_row_is_no_daylight_saving():
+    days = pd.date_range("2024-01-01", periods=400)
+    with pytest.raises(MinqatError, match="2024-04-10T01:00:00"):
+        panel_of(days.delete(100).append(days[100:101] + pd.Timedelta(hours=1)))
+
+
+def test_months_are_not_taken_for_weeks():
+    months = pd.date_range("2020-01-01", periods=30, freq="MS")
+    table = {"weekend_month": months.strftime("%Y%m"), "y": np.ones(30)}
+    assert_array_equal(read_panel(table, Columns("y", "weekend_month")).times, months)
+    with pytest.raises(MinqatError, match="between two steps"):
+        panel_of(months[:12].strftime("%Y%m"), panel_of(pd.date_range("2020-01-06", periods=9, freq="7D")).clock)
+
+
+@pytest.mark.parametrize("source", ["objects", "dict of series", "dict of lists", "dict of Arrow", "Arrow"])
+def test_a_model_of_0_1_keeps_utc_where_it_lost_the_zone(source, caplog):
+    days = pd.date_range("2024-01-01", periods=9, tz="Asia/Tokyo")
+    table = SOURCES[source](pd.DataFrame({"t": days, "y": range(9)}), None)
+    assert_array_equal(read_panel(table, Columns("y", "t"), Clock("second", 86400)).times, days.tz_convert(None))
+    assert "--time-zone" in caplog.text
+
+
+def test_a_later_table_is_read_by_the_clock_of_training(caplog):
+    hours, days = (pd.date_range("2024-06-01", periods=50, freq=step) for step in "hD")
+    assert_array_equal(panel_of(hours.tz_localize("Europe/Berlin"), panel_of(hours).clock).times, hours)
+    panel_of(days.tz_localize("Europe/Berlin").tz_convert("UTC"), panel_of(days).clock)
+    assert "another time of day" in caplog.text

@@ -113,3 +113,18 @@ def test_any_type_of_pandas_may_stand_in_a_frame():
 def test_labels_that_look_alike_are_named(other, part, caplog):
     read({"y": [1, 2, 3], "shop": ["North", other, "South"]}, **{part: "shop"})
     assert f"{other!r}" in caplog.text and "count as different" in caplog.text
+
+
+def test_no_part_of_a_folder_is_lost_without_a_word(tmp_path, caplog):
+    (folder := tmp_path / "table").mkdir(), (elsewhere := tmp_path / "elsewhere").mkdir()
+    (folder / "more").symlink_to(elsewhere)
+    (folder / "notes.txt").write_text("no table")
+    FRAME[:8].to_parquet(folder / "0.parquet"), FRAME[8:16].to_parquet(folder / "000001_0")
+    FRAME[16:].rename(columns={"shop": "store"}).to_parquet(elsewhere / "2.parq")
+    assert_array_equal(read(folder).target, FRAME.y)
+    assert "Only 2 of the 3 files" in caplog.text
+
+
+def test_a_ragged_column_is_named():
+    with pytest.raises(MinqatError, match="Column 'y'"):
+        read({"y": [[1], [2, 3]]})
