@@ -8,10 +8,11 @@ import minqat as mq
 from benchmarks.speed.harness import medians
 from benchmarks.speed.reference import prepared, reference_batch, reference_model
 from benchmarks.speed.training import gigaflops
+from minqat.forecast.scaling import fit_encoding
 from minqat.forecast.split import TRAINING, TimeSplit
 from minqat.forecast.tables.columns import Columns
 from minqat.forecast.tables.panel import read_panel
-from minqat.forecast.windows import Windows, fit_encoding
+from minqat.forecast.windows import Windows
 from tests.support.models import quantile_loss
 
 
@@ -32,7 +33,7 @@ def _cutting(series, rows):
     rng = np.random.default_rng(0)
     table = {"series": np.repeat(np.arange(series), rows)} | {name: rng.random(series * rows) for name in "yabcd"}
     panel = read_panel(table, Columns("y", series=("series",), observed=tuple("abcd")))
-    windows = Windows(panel, fit_encoding(panel, 168, 24, (0.5,), TimeSplit()), TimeSplit())
+    windows = Windows(panel, fit_encoding(panel, 168, 24, (0.5,), TimeSplit().training(panel)), TimeSplit())
     origins = windows.origins(TRAINING, 1)
     return lambda: windows.training_batch(rng.choice(origins, 64))
 

@@ -56,11 +56,16 @@ class LogToConsole(logging.Handler):
 
 @contextmanager
 def progress_display() -> Iterator[Callable[[str, int, int, str], None]]:
-    """A bar for each phase on a terminal, and elsewhere a line for each tenth."""
+    """A bar for each phase on a terminal, and elsewhere a line for each tenth and each new validation."""
+    validations: dict[str, str] = {}
 
     def as_line(phase: str, done: int, steps: int, status: str) -> None:
-        if done and done * 10 // steps > (done - 1) * 10 // steps:
+        validation = status.partition("validation")[2]
+        is_new = validation != validations.get(phase, validation)
+        if done and (is_new or done * 10 // steps > (done - 1) * 10 // steps):
             say(f"{phase}: {done}/{steps} {status}".rstrip())
+        if done:
+            validations[phase] = validation
 
     if not notes.is_terminal:
         yield as_line
@@ -72,6 +77,6 @@ def progress_display() -> Iterator[Callable[[str, int, int, str], None]]:
         def as_bar(phase: str, done: int, steps: int, status: str) -> None:
             if phase not in tasks:
                 tasks[phase] = bars.add_task(phase, total=steps, status="")
-            bars.update(tasks[phase], completed=done, status=status)
+            bars.update(tasks[phase], completed=done, total=steps, status=status)
 
         yield as_bar

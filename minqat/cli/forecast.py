@@ -38,6 +38,10 @@ def _setting(name: str, text: str, described: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar, show_default=shown, rich_help_panel="Model and training")
 
 
+def _switch(flag: str, text: str) -> Any:
+    return typer.Option(flag, help=text, rich_help_panel="Model and training")
+
+
 def _long_run(flag: str, text: str, **details: Any) -> Any:
     return typer.Option(flag, help=text, rich_help_panel="Long runs", **details)
 
@@ -81,14 +85,19 @@ def train(
     separator: Separator = None,
     encoding: TextEncoding = None,
     time_zone: TimeZone = None,
-    lookback: Annotated[int | None, _setting("lookback", "Steps that the model reads.")] = None,
+    lookback: Annotated[
+        int | None, _setting("lookback", "Steps that the model reads.", "from the step and the horizon")
+    ] = None,
     horizon: Annotated[int | None, _setting("horizon", "Steps that it forecasts.")] = None,
+    seasons: Annotated[
+        Several, _setting("seasons", "The lags to take, in steps, such as 24,168.", "from the table")
+    ] = None,
     quantiles: Annotated[Several, _setting("quantiles", "The quantiles to forecast.")] = None,
     hidden: Annotated[int | None, _setting("hidden", "The width of the model.")] = None,
     heads: Annotated[int | None, _setting("heads", "Attention heads. They must divide the width.")] = None,
     dropout: Annotated[float | None, _setting("dropout", "The dropout rate.")] = None,
     batch: Annotated[int | None, _setting("batch", "Windows in a step.")] = None,
-    steps: Annotated[int | None, _setting("steps", "Steps of float training.")] = None,
+    steps: Annotated[int | None, _setting("steps", "Steps of float training.", "validation decides")] = None,
     lr: Annotated[float | None, _setting("lr", "Their peak learning rate.")] = None,
     qat_steps: Annotated[int | None, _setting("qat_steps", "Steps of fine-tuning. 0 only calibrates.")] = None,
     qat_lr: Annotated[
@@ -108,6 +117,10 @@ def train(
         int | None, _setting("freeze_after", "QAT steps after which observers stop.", "never")
     ] = None,
     seed: Annotated[int | None, _setting("seed", "Seeds the weights, the batches and dropout.")] = None,
+    refit: Annotated[bool | None, _switch("--refit", "After scoring, train the saved model again on all rows.")] = None,
+    allow_negative: Annotated[
+        bool | None, _switch("--allow-negative", "Let forecasts go below 0 though the training rows never do.")
+    ] = None,
     from_run: Annotated[
         Path | None, typer.Option("--from", metavar="DIR", help="Reuse this run's float model.")
     ] = None,

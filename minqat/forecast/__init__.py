@@ -1,6 +1,7 @@
 """Train a quantized Temporal Fusion Transformer on a table, forecast with it, and score it."""
 
-from minqat.forecast.deployed import evaluate, predict
+from minqat.forecast.deployed import evaluate
+from minqat.forecast.prediction import predict
 from minqat.forecast.report import write_report
 from minqat.forecast.tft import TFT
 from minqat.forecast.training.run import Run, train

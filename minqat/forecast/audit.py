@@ -37,7 +37,7 @@ def simulation_of(model: IntegerModel, folder: Path) -> Prepared:
             f"Comparing with float needs the run's float weights, and there is no {path}. "
             "Inspect the model in the folder that minqat train wrote."
         )
-    prepared = TrainingState.load(path).prepared_model()
+    prepared = TrainingState.load(path).final().prepared_model()
     if _learned(lower(prepared).network) != _learned(model.network):
         raise MinqatError(f"{path} is from another run than the model beside it.")
     return prepared
@@ -65,6 +65,6 @@ def audit_on_table(model: IntegerModel, folder: Path, data: Data, **spelling: An
     if not origins.size:
         raise MinqatError(f"Too few rows: no series has {encoding.lookback} steps and then {encoding.horizon}.")
     pieces = [origins[at : at + _AT_A_TIME] for at in range(0, len(origins), _AT_A_TIME)]
-    model.warn_of_saturation(windows.cut(origins).inputs)
+    model.forecast_batches(windows.batches(origins))  # for its warnings
     audits = [[site._replace(values=np.zeros(0)) for site in audit(prepared, windows.cut(x).inputs)] for x in pieces]
     return {"windows": len(origins), "sites": [_pooled(parts, list(map(len, pieces))) for parts in zip(*audits)]}

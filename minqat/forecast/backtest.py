@@ -58,12 +58,12 @@ def backtest_origins(windows: Windows, all_rows: bool, since: Moment | None, str
     return origins
 
 
-def forecast_columns(windows: Windows, origins: Array, forecast: Array, **others: Array) -> dict[str, Array]:
+def forecast_columns(windows: Windows, series: Array, forecast: Array, **others: Array) -> dict[str, Array]:
     """A row for each window and step: its series, the `others`, which broadcast to those two axes, and quantiles."""
     panel, encoding = windows.panel, windows.encoding
     columns = {name: np.broadcast_to(values, forecast.shape[:2]).flatten() for name, values in others.items()}
     columns.update(zip([f"q{level}" for level in encoding.quantiles], forecast.reshape(-1, forecast.shape[2]).T))
-    keys = np.repeat(np.array(panel.keys, object)[windows.series_of(origins)], encoding.horizon, axis=0).T
+    keys = np.repeat(np.array(panel.keys, object)[series], encoding.horizon, axis=0).T
     names = [f"series.{name}" if name in columns else name for name in panel.columns.series]
     return dict(zip(names, keys)) | columns
 
@@ -86,7 +86,7 @@ def write_backtest(path: PathLike, windows: Windows, origins: Array, forecasts: 
             last_seen, actual = origins[piece, None] - 1, windows.actual(origins[piece])
             columns = forecast_columns(
                 windows,
-                origins[piece],
+                windows.series_of(origins[piece]),
                 forecasts["model"][piece],
                 origin=times[last_seen],
                 time=times[last_seen + steps],

@@ -27,7 +27,7 @@ def _mean(values: Array) -> Array:
     return _ratio(np.nansum(values, 0), np.sum(~np.isnan(values), 0))
 
 
-def _seasonal_change(earlier: Array, season: int) -> float:
+def seasonal_change(earlier: Array, season: int) -> float:
     """MASE's divisor: the mean distance between measured values a season apart. NaN if it is 0 or there are none."""
     change = _mean(np.abs(earlier[season:] - earlier[:-season]))
     return float(change) if change > _ROUNDING * _mean(np.abs(earlier)) else math.nan
@@ -55,7 +55,7 @@ class Breakdown:
         # Not the naive forecast's season, which varies by run: MASE must compare between runs and with other tools.
         self._season = next(iter(panel.clock.seasons()), 1)
         earlier = zip(panel.edges[self._series], origins[self._firsts])
-        self._divisors = np.array([_seasonal_change(panel.target[start:stop], self._season) for start, stop in earlier])
+        self._divisors = np.array([seasonal_change(panel.target[start:stop], self._season) for start, stop in earlier])
         self._counts, self._sizes = self._sums(~np.isnan(self._actual)), self._sums(np.abs(self._actual))
 
     def _sums(self, values: Array) -> Array:

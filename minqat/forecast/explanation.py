@@ -41,9 +41,12 @@ def _mean_weights(prepared: Prepared, inputs: Sequence[Array]) -> dict[str, Arra
 
 def explain(prepared: Prepared, encoding: Encoding, inputs: Sequence[Array]) -> Explanation:
     weights, importance = _mean_weights(prepared, inputs), {}
+    lags = getattr(prepared.model, "lags", None)
+    derived = {"past": lags.change_names, "future": lags.lag_names} if lags else {}
     for group, (node, kinds) in _SELECTIONS.items():
         members = [encoding.inputs.get(f"{kind}_{sort}", []) for kind in kinds for sort in ("real", "category")]
-        if names := [variable.name for variables in members for variable in variables]:
+        names = [variable.name for variables in members for variable in variables]
+        if names := names + [f"{encoding.variables[0].name}: {name}" for name in derived.get(group, ())]:
             # A lone variable needs no selecting, and has all the weight.
             means = weights[node].reshape(-1, len(names)).mean(0) if names[1:] else np.ones(1)
             importance[group] = {names[at]: float(means[at] / means.sum()) for at in np.argsort(-means, kind="stable")}

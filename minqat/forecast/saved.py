@@ -10,6 +10,7 @@ import numpy as np
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
+from minqat.forecast.bands import Model, stretched
 from minqat.forecast.settings import Resources, Settings
 from minqat.forecast.split import TimeSplit
 from minqat.forecast.tables.clock import Clock
@@ -24,6 +25,8 @@ from minqat.runtime.memory import Split
 MODEL_FILE, METRICS_FILE, REPORT_FILE = "model.safetensors", "metrics.json", "report.html"
 TRAINING_FILE, CHECKPOINT_FILE = "training.safetensors", "checkpoint.safetensors"
 LAST_GOOD = "last-good"  # the folder, within its own, of a run that failed
+BANDS = "bands"  # among the states: by model, the factors that stretch its bands. Weights are saved without them
+REFIT = "refit"  # before the name of a phase or a state that is of all the rows
 MAX_HEADER_BYTES = 64 << 20
 _VERSION = 2
 
@@ -52,18 +55,29 @@ class TrainingState:
     history: dict[str, History]  # by phase
     states: dict[str, dict[str, Array]]  # the "float" and "qat" state dicts, and the "sample" and "worst" windows
     split: TimeSplit = dataclasses.field(default=TimeSplit(), kw_only=True)
+    refit_encoding: Encoding | None = dataclasses.field(default=None, kw_only=True)  # of the "refit ..." states
+
+    def final(self) -> TrainingState:
+        """That of the model which the run saved. The state itself is of the one which it scored."""
+        if self.refit_encoding is None:
+            return self
+        states = {name: self.states[f"{REFIT} {name}"] for name in ("float", "qat")}
+        states[BANDS] = self.states.get(f"{REFIT} {BANDS}", {})
+        return dataclasses.replace(self, encoding=self.refit_encoding, states=states, refit_encoding=None)
+
+    def _with_bands(self, name: str, model: Model) -> Model:
+        return stretched(model, self.states.get(BANDS, {}).get(name), self.settings.quantiles).eval()
 
     def float_model(self) -> TFT:
         model = self.settings.build(self.encoding)
         model.load_state_dict(self.states["float"])
-        return model.eval()
+        return self._with_bands("float", model)
 
     def prepared_model(self) -> Prepared:
-        """The one that the run converted."""
         model = self.float_model()
         prepared = prepare(model, model.example(), self.settings.recipe())
         prepared.load_state_dict(self.states.get("qat", {}))
-        return prepared.eval()
+        return self._with_bands("qat", prepared)
 
     def save(self, path: PathLike) -> None:
         """The losses are tensors, so that the header does not grow with the steps."""
@@ -87,7 +101,7 @@ class TrainingState:
             owner, _, entry = name.partition("/")
             states.setdefault(owner, {})[entry] = array
         if header["version"] == 1:  # its split, like its clock and columns, is what the defaults say
-            header["split"] = {}
+            header |= {"split": {}, "refit_encoding": None}
         try:
             fields = {field.name: header[field.name] for field in dataclasses.fields(cls) if field.name != "states"}
             return cls(**cls._parsed(fields, states))
@@ -103,9 +117,11 @@ class TrainingState:
         }
         if "float" not in history.keys() & states.keys():
             raise ValueError("It has no float model.")
-        if not all(each.kept_step in each.validation for each in history.values()):
+        if not all(each.kept_step in each.validation or name.startswith(REFIT) for name, each in history.items()):
             raise ValueError("A phase kept a step that it did not validate.")
+        refit = fields["refit_encoding"]
         return fields | {
+            "refit_encoding": None if refit is None else Encoding.from_json(refit),
             "columns": Columns(**fields["columns"]),
             "clock": Clock(**fields["clock"]),
             "split": TimeSplit(**fields["split"]),
@@ -118,7 +134,8 @@ class TrainingState:
 
 @dataclasses.dataclass
 class Checkpoint(TrainingState):
-    """A run so far. `states` has each begun phase's best model, and the running one's "model" and "optimizer".
+    """A run so far. `states` has each begun phase's best model, and the running one's "model" and "optimizer",
+    with its "average" if it keeps one.
 
     Batches, dropout and the learning rate are functions of the seed and the step, so nothing else need be kept.
     """

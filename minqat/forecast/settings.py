@@ -7,19 +7,23 @@ import math
 import re
 from typing import Any
 
+import numpy as np
+
 from minqat.core.errors import MinqatError, require_positive
 from minqat.forecast.tables.columns import as_tuple
 from minqat.forecast.tft import TFT
-from minqat.integer.encoding import Encoding
+from minqat.integer.encoding import KINDS, Encoding
 from minqat.nn.random import seeded
 from minqat.quant.recipe import Recipe
 
 # These hold few weights and take the most harm from a coarse grid.
 _AT_LEAST_8_BITS = ("embed.*.weight", "head.*.weight")
-FLOAT_PHASE_SETTINGS = ("lookback", "horizon", "quantiles", "hidden", "heads", "dropout", "steps", "lr")
-FINE_TUNING_METHOD = ("distillation", "freeze_after", "qat_lr", "observer", "learned")
+# The 16-bit grids from the target to its forecast leave room for a peak beyond all that training saw.
+_HEADROOM, _REACH = 4.0, 16.0  # times the range seen, and deviations of a lookback
+FLOAT_PHASE_SETTINGS = ("lookback", "horizon", "quantiles", "hidden", "heads", "dropout", "steps", "lr", "seasons")
+NOT_INHERITED = ("distillation", "freeze_after", "qat_lr", "observer", "learned", "refit")  # by --from
 LIMITS = {"lookback": 100_000, "horizon": 10_000, "hidden": 2048, "batch": 65_536, "steps": 10**8, "qat_steps": 10**8}
-MAX_QUANTILES, MAX_MODEL_WEIGHTS, MAX_BATCH_VALUES = 1000, 500_000_000, 250_000_000
+MAX_QUANTILES, MAX_SEASONS, MAX_MODEL_WEIGHTS, MAX_BATCH_VALUES = 1000, 16, 500_000_000, 250_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +46,8 @@ def _require_within(what: str, size: int, limit: int, mend: str = "") -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """`train` chooses the lookback and the seasons from the table, unless it is given them."""
+
     lookback: int = 168
     horizon: int = 24
     quantiles: tuple[float, ...] = (0.1, 0.5, 0.9)
@@ -49,7 +55,7 @@ class Settings:
     heads: int = 4
     dropout: float = 0.1
     batch: int = 64
-    steps: int = 1000
+    steps: int | None = None  # None lets validation decide
     lr: float = 5e-3
     qat_steps: int = 250
     bits: str = "w8a8"
@@ -60,6 +66,9 @@ class Settings:
     observer: str | None = None
     learned: bool | None = None
     seed: int = 0
+    seasons: tuple[int, ...] = ()  # with none, the model and its training are those of release 0.1
+    refit: bool = False
+    allow_negative: bool = False
 
     def __post_init__(self) -> None:
         require_positive(
@@ -71,7 +80,7 @@ class Settings:
         if not 0 <= self.distillation <= 1:
             raise MinqatError(f"distillation is a share of the loss, from 0 to 1, not {self.distillation}.")
         for name, limit in LIMITS.items():
-            _require_within(name, getattr(self, name), limit)
+            _require_within(name, getattr(self, name) or 0, limit)
         if self.hidden % self.heads:
             raise MinqatError(f"{self.heads} heads do not divide the hidden width {self.hidden}.")
         try:
@@ -82,6 +91,10 @@ class Settings:
             raise MinqatError(f"Quantiles must be numbers between 0 and 1, such as 0.1,0.5,0.9, not {self.quantiles}.")
         _require_within("The number of quantiles", len(quantiles), MAX_QUANTILES)
         object.__setattr__(self, "quantiles", quantiles)
+        if not all(re.fullmatch(r"\s*0*[1-9]\d{0,8}\s*", str(season)) for season in as_tuple(self.seasons)):
+            raise MinqatError(f"Seasons must be whole numbers of steps, such as 24,168, not {self.seasons}.")
+        object.__setattr__(self, "seasons", tuple(sorted({int(season) for season in as_tuple(self.seasons)})))
+        _require_within("The number of seasons", len(self.seasons), MAX_SEASONS)
         object.__setattr__(self, "bits", self.bits.lower())
         self.recipe()
 
@@ -111,8 +124,20 @@ class Settings:
             overrides={
                 **{pattern: {"weight_bits": max(8, weight_bits)} for pattern in _AT_LEAST_8_BITS},
                 "input": {"observer": "min_max"},  # an average of batches' ends would clip values that training has
+                **(self._room_for_peaks() if self.seasons else {}),
             },
         )
+
+    def _room_for_peaks(self) -> dict[str, dict[str, Any]]:
+        """No value of a lookback is more than √lookback deviations from its mean, nor √2 times that from another."""
+        furthest, roomy = min(math.sqrt(self.lookback), 2 * _REACH), {"observer": "min_max", "headroom": _HEADROOM}
+        return {
+            "input": {"observer": "min_max", "min_reach": furthest},
+            "lags": {"observer": "min_max", "min_reach": math.sqrt(2) * furthest},
+            # Wider than the output, where saturation can be seen. Stretching the bands moves the weights.
+            "head": roomy | {"headroom": 2 * _HEADROOM, "min_reach": 2 * _REACH, "weight_learned": False},
+            "output": roomy | {"min_reach": _REACH},
+        }
 
     def build(self, encoding: Encoding) -> TFT:
         self._require_within_limits(encoding)
@@ -123,7 +148,13 @@ class Settings:
             sizes.update({f"{kind}_reals": len(members)} if sort == "real" else {f"{kind}_categories": counts})
         sizes.update(hidden=self.hidden, heads=self.heads, quantiles=len(self.quantiles))
         with seeded(self.seed):
-            return TFT(self.lookback, self.horizon, dropout=self.dropout, **sizes)
+            model = TFT(self.lookback, self.horizon, dropout=self.dropout, seasons=self.seasons, **sizes)
+        for kind in KINDS:
+            # Such an input is 0 throughout training, so its weights would stay random, and act once it changes.
+            constant = [variable.constant for variable in encoding.inputs.get(f"{kind}_real", ())]
+            if (layer := model.embed[kind].real) is not None and any(constant):
+                layer.weight.assign(np.where(np.reshape(constant, (-1, 1, 1)), 0, layer.weight.numpy()))
+        return model
 
     def _require_within_limits(self, encoding: Encoding) -> None:
         variables, hidden = encoding.variables, self.hidden

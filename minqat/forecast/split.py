@@ -47,6 +47,10 @@ class TimeSplit:
             [[start, *start + np.searchsorted(panel.times[start:stop], cuts), stop] for start, stop in spans]
         )
 
+    def training(self, panel: Panel) -> Array:
+        """(series, 2): the first training row, and the row after the last."""
+        return self.edges(panel)[:, :2]
+
 
 def _has_every_part(edges: Array, lookback: int, horizon: int) -> Array:
     return np.all(np.diff(edges) >= np.array([lookback + horizon, horizon, horizon]), axis=1)

@@ -152,9 +152,26 @@ def error_notes(metrics: Metrics) -> list[str]:
     return [naive_note, mase_note]
 
 
+def seen_note(seen: int, windows: int) -> str:
+    return (
+        f"The model has seen the rows of {seen:,} of the {counted(windows, 'window', 'windows')}, so these scores "
+        "flatter it. Score later rows with --since."
+    )
+
+
+def refit_note(metrics: Metrics) -> str | None:
+    if not metrics.get("refit"):
+        return None
+    return (
+        "These figures are from before the refit. The saved model was then trained afresh on all rows, the test rows "
+        "included, so none is left to score it on."
+    )
+
+
 def run_notes(metrics: Metrics) -> list[str]:
     levels, middle = _levels(metrics), middle_level(metrics)
     notes = [
+        *filter(None, [refit_note(metrics)]),
         f"Over {metrics['test_windows']} test windows. Lower q-risk is better.",
         *error_notes(metrics),
         f"PTQ and QAT are integer models. Drift is their distance from the float forecast, and gain is the share of "

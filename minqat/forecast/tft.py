@@ -9,6 +9,7 @@ import numpy as np
 from minqat import nn
 from minqat.core.errors import MinqatError, require_positive
 from minqat.core.tensor import Tensor
+from minqat.forecast.lags import Lags, MixingHead
 from minqat.nn.layers import uniform_parameter
 
 
@@ -108,6 +109,7 @@ class TFT(nn.Module):
 
     Static inputs are constant in a series, known ones cover the lookback and the horizon, and observed ones
     only the lookback. The first observed real is the target. `*_categories` give each column's count.
+    With `seasons`, in steps, it also reads the target's lags, and forecasts by mixing them.
     """
 
     def __init__(
@@ -125,6 +127,7 @@ class TFT(nn.Module):
         heads: int = 4,
         quantiles: int = 3,
         dropout: float = 0.1,
+        seasons: Sequence[int] = (),
     ) -> None:
         require_positive(
             lookback=lookback, horizon=horizon, observed_reals=observed_reals, hidden=hidden, quantiles=quantiles
@@ -146,11 +149,18 @@ class TFT(nn.Module):
             "observed": Embeddings(observed_reals, observed_categories, hidden),
         }
         static, known, observed = (embeddings.variables for embeddings in self.embed.values())
+        self.lags, changes, lags = Lags(lookback, horizon, seasons) if len(seasons) else None, 0, 0
+        if self.lags is not None:
+            changes, lags = len(self.lags.change_names), len(self.lags.lag_names)
+            self.embed |= {"changes": Embeddings(changes, (), hidden), "lags": Embeddings(lags, (), hidden)}
+            for table in (each.category for each in self.embed.values() if each.category is not None):
+                table.weight.assign(0.1 * table.weight.numpy())  # large random vectors let a small table be memorised
+            self.wide_scopes = ("lags", "head")  # the way from the target to its forecast
         self.static = StaticContexts(static, hidden, dropout) if static else None
-        self.past = VariableSelection(observed + known, hidden, dropout, context=static > 0)
-        self.future = VariableSelection(known, hidden, dropout, context=static > 0) if known else None
+        self.past = VariableSelection(observed + known + changes, hidden, dropout, context=static > 0)
+        self.future = VariableSelection(known + lags, hidden, dropout, context=static > 0) if known + lags else None
         # With nothing known of the future, the decoder reads the last step and how far ahead it is.
-        self.steps_ahead = None if known else uniform_parameter(1, horizon, hidden)
+        self.steps_ahead = None if known + lags else uniform_parameter(1, horizon, hidden)
         self.encoder, self.decoder = nn.LSTM(hidden, hidden), nn.LSTM(hidden, hidden)
         self.after_lstm = GatedSkip(hidden, hidden, dropout)
         self.enrichment = GatedResidual(hidden, dropout, context=static > 0)
@@ -158,7 +168,9 @@ class TFT(nn.Module):
         self.after_attention = GatedSkip(hidden, hidden, dropout)
         self.feed_forward = GatedResidual(hidden, dropout)
         self.after_feed_forward = GatedSkip(hidden, hidden, 0)
-        self.head = nn.Linear(hidden, quantiles)
+        self.head = (
+            nn.Linear(hidden, quantiles) if self.lags is None else MixingHead(hidden, self.lags.usual_mix(quantiles))
+        )
 
     def checkpoint_activations(self) -> None:
         """Keep for the backward pass only what passes between blocks."""
@@ -182,14 +194,20 @@ class TFT(nn.Module):
         given, before, ahead = dict(zip(self.input_shapes, inputs)), slice(self.lookback), slice(self.lookback, None)
 
         def embed(kind: str, steps: slice | None = None) -> list[Tensor]:
+            if kind not in self.embed:
+                return []
             return self.embed[kind](given.get(f"{kind}_real"), given.get(f"{kind}_category"), steps)
 
         for_selection = for_enrichment = state = None
         if self.static is not None:
             for_selection, for_enrichment, *state = self.static(nn.concat(embed("static"), -2))
-        past = self.past(nn.concat(embed("observed") + embed("known", before), -2), for_selection)
+        lagged = None
+        if self.lags is not None:
+            lagged = self.lags(given["observed_real"][..., :1])
+            given |= {"changes_real": lagged.changes, "lags_real": lagged.lags}
+        past = self.past(nn.concat(embed("observed") + embed("known", before) + embed("changes"), -2), for_selection)
         if self.future is not None:
-            future = self.future(nn.concat(embed("known", ahead), -2), for_selection)
+            future = self.future(nn.concat(embed("known", ahead) + embed("lags"), -2), for_selection)
         else:
             future = past[:, -1:] + self.steps_ahead
 
@@ -200,4 +218,5 @@ class TFT(nn.Module):
         # Only the forecast steps ask questions of the past, so all that follows runs on them alone.
         queries = enriched[:, ahead]
         attended = self.after_attention(self.attention(queries, enriched), queries)
-        return self.head(self.after_feed_forward(self.feed_forward(attended), local[:, ahead]))
+        final = self.after_feed_forward(self.feed_forward(attended), local[:, ahead])
+        return self.head(final) if lagged is None else self.head(final, lagged)

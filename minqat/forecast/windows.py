@@ -1,11 +1,11 @@
-"""Fit a panel's scaling to its training rows, and cut windows from it on demand."""
+"""Cut a panel's windows on demand, scaled as a model takes them."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,64 +14,12 @@ from minqat.core.errors import MinqatError, counted
 from minqat.core.op import Array
 from minqat.forecast.split import TimeSplit
 from minqat.forecast.tables.panel import Panel
-from minqat.integer.encoding import (
-    CALENDAR_COUNTS,
-    RELATIVE_FLOOR,
-    Encoding,
-    Variable,
-    calendar_values,
-    rescale,
-    restore,
-    scale_windows,
-)
+from minqat.integer.encoding import Encoding, Variable, calendar_values, rescale
 
 log = logging.getLogger("minqat")
 
 Network = Callable[..., Array]
 _FORECAST_BATCH = 64
-
-
-def fit_encoding(panel: Panel, lookback: int, horizon: int, quantiles: Sequence[float], split: TimeSplit) -> Encoding:
-    """Means, deviations, categories and calendar inputs, from the training rows alone."""
-    training = np.concatenate([np.arange(start, stop) for start, stop in split.edges(panel)[:, :2]])
-    if not training.size:
-        raise MinqatError("Too few rows: none is left for training.")
-    variables = [Variable(panel.columns.target, "observed")]
-    for name, kind in panel.columns.inputs.items():
-        if name in panel.labels:
-            values, codes = panel.labels[name]
-            counts = np.bincount(codes[training] + 1)[1:]
-            seen = values[np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]].tolist()
-            variable = Variable(name, kind, tuple(seen)) if seen else None
-        else:
-            values = panel.numbers[name][training]
-            values = values[~np.isnan(values)]
-            spread = float(values.std()) if values.size and np.ptp(values) else 1.0
-            variable = Variable(name, kind, None, float(values.mean()), spread) if values.size else None
-        if variable is None:
-            raise MinqatError(f"Column {name!r} has no values in the training rows.")
-        if len(variable.categories) == 1 if variable.categories else not np.ptp(values):
-            log.warning("Input %r is constant in the training rows, so the model cannot learn what it does.", name)
-        variables.append(variable)
-    for name in panel.clock.calendar(panel.times[training]):
-        variables.append(Variable(name, "known", tuple(map(str, range(CALENDAR_COUNTS[name])))))
-    _warn_of_leak(panel, training[:: len(training) // 20_000 + 1])
-    return Encoding(tuple(variables), lookback, horizon, tuple(quantiles))
-
-
-def _warn_of_leak(panel: Panel, rows: Array) -> None:
-    names = [name for name in panel.columns.known if name in panel.numbers]
-    table = np.stack([panel.numbers[name][rows] for name in (panel.columns.target, *names)], 1)
-    table = table[~np.isnan(table).any(1)]
-    if not names or len(table) < 10 * len(names) or not np.ptp(table[:, 0]):
-        return
-    table = (table - table.mean(0)) / np.where(table.std(0) > 0, table.std(0), 1)
-    weights = np.linalg.lstsq(table[:, 1:], table[:, 0])[0]
-    if np.mean((table[:, 1:] @ weights - table[:, 0]) ** 2) < 1e-3:
-        culprits = ", ".join(repr(name) for name, weight in zip(names, weights) if abs(weight) > 0.01)
-        log.warning(
-            "Known inputs reproduce the target: %s. Unless they are known ahead, list them as observed.", culprits
-        )
 
 
 def evenly(origins: Array, count: int) -> Array:
@@ -95,10 +43,12 @@ class Batch(NamedTuple):
 class Windows:
     """A window is named by its *origin*: the row of the first step that it forecasts."""
 
-    def __init__(self, panel: Panel, encoding: Encoding, split: TimeSplit) -> None:
+    def __init__(self, panel: Panel, encoding: Encoding, split: TimeSplit, warn: bool = True) -> None:
         self.panel, self.encoding, self.split = panel, encoding, split
         self.edges = split.edges(panel)
+        self.seasons: Sequence[int] = panel.clock.seasons()  # by which a series that is too short is lengthened
         self._past, self._ahead = np.arange(-encoding.lookback, 0), np.arange(encoding.horizon)
+        self._warns = warn
         self._target = self._filled(panel.columns.target, panel.target, np.isnan(panel.target))
         # A saved model keeps the names that it was trained on, which this table may spell differently.
         names = dict(zip([variable.name for variable in encoding.variables[1:]], panel.columns.inputs))
@@ -118,7 +68,7 @@ class Windows:
         else:
             labels, raw = self.panel.labels[name]
             values, missing = np.zeros(len(raw), np.int32), raw < 0
-            values[~missing] = variable.indices(labels, raw[~missing])
+            values[~missing] = variable.indices(labels, raw[~missing], self._warns)
         if variable.kind == "static":
             return self._constant(name, values, raw, missing)
         return self._filled(name, values, missing)
@@ -135,7 +85,7 @@ class Windows:
             else:
                 where = f"series {panel.names([series])}" if panel.columns.series else "the series"
                 raise MinqatError(f"Static column {name!r} changes within {where}. List it as known or observed.")
-        if empty:
+        if empty and self._warns:
             message = "Static column %r is empty in %d series, which get training's mean or commonest value: %s."
             log.warning(message, name, len(empty), panel.names(empty))
         return np.repeat(constants, np.diff(panel.edges))
@@ -145,7 +95,7 @@ class Windows:
         if not missing.any():
             return values
         panel, blank = self.panel, missing & self.panel.present
-        if count := sum(blank[start:stop].sum() for start, stop, _ in panel.spans()):
+        if count := self._warns and sum(blank[start:stop].sum() for start, stop, _ in panel.spans()):
             tail = ", and never trained on or scored" if name == panel.columns.target else ""
             found = counted(count, "missing value. It is", "missing values. They are")
             log.warning("Column %r has %s filled from the past%s.", name, found, tail)
@@ -186,28 +136,46 @@ class Windows:
                 "%s %s: %s.", counted(len(unused), "series has", "series have"), consequence, self.panel.names(unused)
             )
 
+    def _past_rows(self, origins: Array) -> Array:
+        """A series that is shorter than the lookback is taken to have gone before as its first whole seasons go."""
+        lengths = self.steps_before(origins)[:, None]
+        if (lengths >= self.encoding.lookback).all():
+            return origins[:, None] + self._past
+        periods = lengths
+        for season in self.seasons:
+            periods = np.where(lengths >= season, lengths // season * season, periods)
+        since_start = lengths + self._past
+        return origins[:, None] - lengths + np.where(since_start < 0, since_start % periods, since_start)
+
     def cut(self, origins: Array) -> Batch:
-        past, ahead = origins[:, None] + self._past, origins[:, None] + self._ahead
+        past, ahead = self._past_rows(origins), origins[:, None] + self._ahead
         rows = {"static": origins - 1, "known": np.concatenate([past, ahead], 1), "observed": past}
         inputs = {name: values[rows[name.partition("_")[0]]] for name, values in self._inputs.items()}
-        inputs["observed_real"][..., 0], level, spread = scale_windows(self._target[past])
+        inputs["observed_real"][..., 0], level, spread = self.encoding.scale_windows(self._target[past])
         return Batch(list(inputs.values()), level, spread)
 
     def actual(self, origins: Array) -> Array:
         """What happened over each horizon, with NaN where it was not measured."""
         return self.panel.target[origins[:, None] + self._ahead]
 
-    def training_batch(self, origins: Array) -> tuple[Array, ...]:
-        """The inputs, the scaled targets, and weights that make a mean over all a mean over the valid ones."""
+    def training_batch(self, origins: Array, scales: Array | None = None) -> tuple[Array, ...]:
+        """The inputs, the scaled targets, and weights that make a mean over all a mean over the valid ones.
+
+        With each series' `scales`, errors count in units of those, as in validation, and not of their window's spread.
+        """
         inputs, level, spread = self.cut(origins)
         actual = self.actual(origins)
-        valid = ~np.isnan(actual) & (spread > RELATIVE_FLOOR * np.abs(level))  # a flat lookback gives no scale
-        weights = valid.astype(np.float32) * np.float32(valid.size / max(1, valid.sum()))
+        valid = ~np.isnan(actual) & self.encoding.has_scale(level, spread)
+        weights: Array = valid if scales is None else valid * spread / scales[self.series_of(origins), None]
+        weights = (weights * (valid.size / (weights.sum() or 1))).astype(np.float32)
         return *inputs, rescale(np.where(valid, actual, level), level, spread), weights
 
+    def batches(self, origins: Array) -> Iterator[Batch]:
+        return (self.cut(origins[at : at + _FORECAST_BATCH]) for at in range(0, len(origins), _FORECAST_BATCH))
+
     def forecast(self, network: Network, origins: Array) -> Array:
-        batches = (self.cut(origins[at : at + _FORECAST_BATCH]) for at in range(0, len(origins), _FORECAST_BATCH))
-        return np.concatenate([restore(network(*inputs), level, spread) for inputs, level, spread in batches])
+        restore = self.encoding.restore
+        return np.concatenate([restore(network(*inputs), *scaling) for inputs, *scaling in self.batches(origins)])
 
     @property
     def default_season(self) -> int:

@@ -22,8 +22,10 @@ from minqat.core.op import Array
 
 log = logging.getLogger("minqat")
 
+Kind = Literal["static", "known", "observed"]
 KINDS = ("static", "known", "observed")
-RELATIVE_FLOOR = 1e-6  # a window's deviation is at least this share of its level
+FLAT = 1e-12  # a window whose deviation is at most this share of its level varies only by rounding
+_FLOOR_IN_VERSION_1 = 1e-6  # of a window's deviation, as a share of its level
 CALENDAR_COUNTS = {"calendar.hour": 24, "calendar.weekday": 7, "calendar.month": 12}
 
 
@@ -49,10 +51,11 @@ class Variable:
     """One column. A real one is standardised. A categorical one becomes its index, and the first is the commonest."""
 
     name: str
-    kind: Literal["static", "known", "observed"]
+    kind: Kind
     categories: tuple[str, ...] | None = None
     mean: float = 0.0
     deviation: float = 1.0
+    constant: bool = False  # a real one that training saw only at its mean, and that the network ignores
 
     @property
     def input_name(self) -> str:
@@ -94,24 +97,35 @@ def _mean_in_order(values: Array) -> Array:
     return np.cumsum(values, axis=1)[:, -1:] / values.shape[1]  # np.sum adds in pairs
 
 
-def scale_windows(target: Array) -> tuple[Array, Array, Array]:
-    """Each window of (batch, lookback) by its own level and spread: (scaled, level, spread).
+def moments(windows: Array) -> tuple[Array, Array]:
+    """The mean and the standard deviation of each row, as columns."""
+    level = _mean_in_order(windows)
+    centred = windows - level
+    return level, np.sqrt(_mean_in_order(centred * centred))
 
-    This is what lets one set of calibrated ranges serve series of any size, and levels that drift.
-    """
-    level = _mean_in_order(target)
-    centred = target - level
-    spread = np.maximum(np.sqrt(_mean_in_order(centred * centred)), RELATIVE_FLOOR * np.abs(level))
-    return rescale(target, level, spread), level, spread
+
+def is_flat(level: Array, deviation: Array) -> Array:
+    return deviation <= FLAT * np.abs(level)
 
 
 def rescale(target: Array, level: Array, spread: Array) -> Array:
     return _as_float32((target - level) / np.where(spread > 0, spread, 1))
 
 
-def restore(output: Array, level: Array, spread: Array) -> Array:
-    """The network's (batch, horizon, quantiles) in the target's units, sorted so that quantiles never cross."""
-    return np.sort(output, axis=-1).astype(np.float64) * spread[..., None] + level[..., None]
+@dataclasses.dataclass(frozen=True)
+class FlatSpread:
+    """The spread of a window that has none of its own, so that its forecast can still rise or fall."""
+
+    absolute: float
+    relative: float = 0.0  # a share of the level, which wins unless it or the level is 0
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.absolute < np.inf and 0 <= self.relative < np.inf):
+            raise MinqatError(f"A flat window's spread cannot be {self.absolute} or {self.relative} of its level.")
+
+    def at(self, level: Array) -> Array:
+        share = self.relative * np.abs(level)
+        return np.where(share > 0, share, self.absolute)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +136,8 @@ class Encoding:
     lookback: int
     horizon: int
     quantiles: tuple[float, ...]
+    flat: FlatSpread | None = None  # a model of format version 1 has none
+    non_negative: bool = False  # whether a forecast below 0 becomes 0
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Encoding:
@@ -132,7 +148,8 @@ class Encoding:
             distinct = categories is None or 0 < len(categories) == len(set(categories))
             if entry["kind"] not in KINDS or not distinct or not np.isfinite(numbers).all() or numbers[1] <= 0:
                 raise MinqatError(f"The scaling of column {entry['name']!r} is not valid.")
-            variables.append(Variable(str(entry["name"]), entry["kind"], categories, *numbers))
+            constant = bool(entry.get("constant"))
+            variables.append(Variable(str(entry["name"]), entry["kind"], categories, *numbers, constant))
         if variables[0].input_name != "observed_real":
             raise MinqatError("The first variable must be the target.")
         if len({variable.name for variable in variables}) < len(variables):
@@ -142,7 +159,8 @@ class Encoding:
             raise MinqatError(f"The quantiles {quantiles} do not rise from 0 to 1.")
         if not all(type(count) is int and count > 0 for count in steps):
             raise MinqatError(f"The lookback and the horizon cannot be {steps}.")
-        return cls(tuple(variables), *steps, quantiles)
+        flat = None if fields.get("flat") is None else FlatSpread(**{k: float(v) for k, v in fields["flat"].items()})
+        return cls(tuple(variables), *steps, quantiles, flat, bool(fields.get("non_negative")))
 
     @property
     def inputs(self) -> dict[str, list[Variable]]:
@@ -154,6 +172,27 @@ class Encoding:
     def steps(self, variable: Variable) -> tuple[int, ...]:
         """The shape of one window of a variable."""
         return {"static": (), "known": (self.lookback + self.horizon,), "observed": (self.lookback,)}[variable.kind]
+
+    def scale_windows(self, target: Array) -> tuple[Array, Array, Array]:
+        """Each window of (batch, lookback) by its own level and spread: (scaled, level, spread).
+
+        This is what lets one set of calibrated ranges serve series of any size, and levels that drift.
+        """
+        level, spread = moments(target)
+        if self.flat is None:
+            spread = np.maximum(spread, _FLOOR_IN_VERSION_1 * np.abs(level))
+        else:
+            spread = np.where(is_flat(level, spread), self.flat.at(level), spread)
+        return rescale(target, level, spread), level, spread
+
+    def has_scale(self, level: Array, spread: Array) -> Array:
+        """Whether a window's forecast can differ from its level, so that there is something to learn from it."""
+        return spread > (_FLOOR_IN_VERSION_1 * np.abs(level) if self.flat is None else 0)
+
+    def restore(self, output: Array, level: Array, spread: Array) -> Array:
+        """The network's (batch, horizon, quantiles) in the target's units, sorted so that quantiles never cross."""
+        forecast = np.sort(output, axis=-1).astype(np.float64) * spread[..., None] + level[..., None]
+        return np.where(forecast < 0, 0.0, forecast) if self.non_negative else forecast
 
     def encode(
         self, values: Mapping[str, ArrayLike], times: ArrayLike | None, warn: bool = True
@@ -186,8 +225,8 @@ class Encoding:
                 raise MinqatError(f"Column {name!r} must hold finite numbers, but has text, NaN or infinity.")
             elif variable is target:
                 with np.errstate(over="ignore", invalid="ignore"):
-                    columns[name], level, spread = scale_windows(raw.astype(np.float64))
-                if not np.isfinite(spread).all():
+                    columns[name], level, spread = self.scale_windows(raw.astype(np.float64))
+                if not (np.isfinite(level) & np.isfinite(spread)).all():
                     raise MinqatError(f"Column {name!r} has values too large to square, such as {np.abs(raw).max()}.")
             else:
                 columns[name] = variable.standardise(raw.astype(np.float64))

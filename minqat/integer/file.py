@@ -19,7 +19,7 @@ from minqat.io.files import PathLike
 from minqat.io.safetensors import checked_bytes, load_checked
 from minqat.ops.common import require
 
-FORMAT, VERSION = "minqat integer model", 1
+FORMAT, VERSION = "minqat integer model", 2
 MAX_HEADER_BYTES = 32 << 20
 _MAX_INLINE = 8  # values. A tensor's own entry in the safetensors header would take more room than these
 _SETTINGS: dict[str, type] = {  # every other constant of a layer is an array
@@ -57,6 +57,12 @@ def _grid_json(grid: QParams | None) -> list[Any] | None:
     return [[*map(_shortest, grid.scale)], grid.zero_point.tolist(), grid.qmin, grid.qmax, int(grid.rectified)]
 
 
+def _version_for(about: Mapping[str, Any]) -> int:
+    """The lowest that will do. A reader of version 1 would scale these forecasts wrongly, and must refuse them."""
+    encoding = about.get("encoding")
+    return 2 if isinstance(encoding, Mapping) and (encoding.get("flat") or encoding.get("non_negative")) else 1
+
+
 def encode(network: Network, about: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
     tensors: dict[str, Array] = {}
     names: dict[tuple[Any, ...], str] = {}  # equal arrays, such as two layers' tables, are stored once
@@ -79,7 +85,7 @@ def encode(network: Network, about: Mapping[str, Any]) -> tuple[dict[str, Array]
         )
     header = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": _version_for(about),
         "inputs": [[each.name, each.shape, _grid_json(each.grid)] for each in network.inputs],
         "layers": layers,
         "outputs": network.outputs,

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,14 @@ from minqat.core.errors import MinqatError, as_array, require_type
 from minqat.core.op import Array
 from minqat.core.tensor import Tensor
 from minqat.integer import file
-from minqat.integer.encoding import Encoding, restore
+from minqat.integer.encoding import Encoding
+from minqat.integer.limits import RANGES_KEY, Limits
 from minqat.integer.network import INDEX, Input, Network
 from minqat.io.files import PathLike, write_bytes
 from minqat.runtime.plan import Plan
 
-log = logging.getLogger("minqat")
-
 _PIECE = 256  # samples at a time, which bounds the memory of a call
 _EXACT_SIZES = 4  # the first sizes of batch each get a plan
-_MUCH_SATURATED = 0.05
 
 
 class _CodePlan(Plan):
@@ -160,23 +157,19 @@ class IntegerModel:
         if self.encoding is None:
             raise MinqatError("This model was not trained on a table, so it has no input scaling. Call it on arrays.")
         inputs, level, spread = self.encoding.encode(columns, times)
-        self.warn_of_saturation(inputs)
-        forecasts = restore(self(*inputs), level, spread)
+        forecasts = self.forecast_batches([(inputs, level, spread)])
         return forecasts if np.ndim(columns[self.encoding.variables[0].name]) > 1 else forecasts[0]
 
-    def warn_of_saturation(self, inputs: Sequence[Array]) -> None:
-        """Name each column of a forecast's inputs of which much lies beyond the calibrated range."""
+    def forecast_batches(self, batches: Iterable[tuple[Sequence[Array], Array, Array]]) -> Array:
+        """From batches of scaled inputs, levels and spreads, with one warning of each limit that they run into."""
         assert self.encoding is not None
-        for spec, array, variables in zip(self.inputs, inputs, self.encoding.inputs.values()):
-            if spec.grid is None or not array.size:
-                continue
-            codes = spec.grid.steps(array).reshape(-1, len(variables)) + spec.grid.zero_point
-            # The end of a range can be one code beyond its grid, whose zero point was rounded.
-            beyond = (codes < spec.grid.qmin - 1) | (codes > spec.grid.qmax + 1)
-            for variable, share in zip(variables, beyond.mean(0)):
-                if share > _MUCH_SATURATED:
-                    message = "%.0f%% of column %r is beyond the range seen in training, and saturates."
-                    log.warning(message, 100 * share, variable.name)
+        output_grid, forecasts = self._grids[self.network.outputs[0]], []
+        limits = Limits(self.encoding, self.inputs, output_grid, self.about.get(RANGES_KEY, {}))
+        for inputs, level, spread in batches:
+            limits.see(inputs, level, spread, output := self(*inputs))
+            forecasts.append(self.encoding.restore(output, level, spread))
+        limits.warn()
+        return np.concatenate(forecasts)
 
 
 def require_integer_model(model: object) -> None:

@@ -32,6 +32,7 @@ class FakeQuantize(Module):
     _live = (*Module._live, "_steps", "_observing", "recorded", "quantizing", "observing")
     _growing_state = ("observer.buckets",)
     spans_calibration = False  # whether its first range holds all that calibration saw, even for a moving average
+    headroom, min_reach = 1.0, 0.0  # as in `Recipe`
 
     def __init__(
         self,
@@ -96,7 +97,13 @@ class FakeQuantize(Module):
 
     def follow_observer(self) -> None:
         assert self.observer is not None
-        self._set_qparams(self.codes.fit(*self.observer.range_for(self.codes)))
+        low, high = self.observer.range_for(self.codes)
+        if self.headroom > 1 or self.min_reach:
+            low, high = (
+                np.minimum(low * self.headroom, -self.min_reach),
+                np.maximum(high * self.headroom, self.min_reach),
+            )
+        self._set_qparams(self.codes.fit(low, high))
 
     def _set_qparams(self, qparams: QParams) -> None:
         rows = GridRows(*self.grid.data)

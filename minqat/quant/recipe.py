@@ -46,6 +46,8 @@ class Recipe:
     activation_learned: bool = False  # LSQ+: the optimizer moves the grid, and the observer only calibrates it
     io_bits: int = 16  # of the model's real inputs and outputs
     observer: str = "moving_average"
+    headroom: float = 1.0  # an activation's grid spans this many times its observer's range
+    min_reach: float = 0.0  # and holds every value from minus this to this, whatever the observer saw
     calibration_batches: int = 100
     update_every: int = 10  # training steps between observer updates
     freeze_after: int | None = None  # training steps after which observers stop
@@ -63,6 +65,10 @@ class Recipe:
         require_schedule(self.update_every, self.freeze_after)
         if self.observer not in OBSERVERS:
             raise MinqatError(f"There is no observer {self.observer!r}. {suggest(str(self.observer), OBSERVERS)}")
+        if not 1 <= self.headroom <= 1024:
+            raise MinqatError(f"headroom must be from 1 to 1024, not {self.headroom}.")
+        if not 0 <= self.min_reach < 1e30:
+            raise MinqatError(f"min_reach must be finite and not negative, but is {self.min_reach}.")
         if not 0 <= self.ema_decay <= 1:
             raise MinqatError(f"ema_decay must be from 0 to 1, not {self.ema_decay}.")
         for new_observer in OBSERVERS.values():

@@ -12,8 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import minqat as mq
 from minqat.forecast import evaluate, predict, train
 from minqat.forecast.breakdown import Breakdown, worst_first
+from minqat.forecast.scaling import fit_encoding
 from minqat.forecast.split import TimeSplit
-from minqat.forecast.windows import Windows, fit_encoding, time_labels
+from minqat.forecast.windows import Windows, time_labels
 from tests.support.paths import FIXTURES
 from tests.support.tables import TINY, read, run_command, shops
 
@@ -85,7 +86,7 @@ def test_a_divisor_of_zero_gives_null():
     series = {"flat": [5, 5, 5, 9, 9], "rising": [0, 2, 4, 6, 10], "zero": [0, 0, 0, 0, 0]}
     panel = read({"s": np.repeat(list(series), 5), "y": np.ravel(list(series.values()))}, series="s")
     windows, forecasts = (
-        Windows(panel, fit_encoding(panel, 2, 2, (0.5,), TimeSplit()), TimeSplit()),
+        Windows(panel, fit_encoding(panel, 2, 2, (0.5,), TimeSplit().training(panel)), TimeSplit()),
         {"model": np.full((3, 2, 1), 1.0)},
     )
     breakdown = Breakdown(windows, np.array([3, 8, 13]))

@@ -144,8 +144,8 @@ def test_bad_raw_values_are_refused(run, change, message):
         run.model.forecast(windows, windows["day"])
 
 
-def test_quantiles_never_cross_even_where_the_network_has_them_cross(run):
-    windows = raw_windows()
+def test_quantiles_never_cross_even_where_the_network_has_them_cross():
+    run, windows = train(shops(), seasons=(), **SHOP_COLUMNS, **TINY), raw_windows()  # its head starts at random
     assert (np.diff(run.model(*run.model.encoding.encode(windows, windows["day"])[0])) < 0).any()
     assert (np.diff(quantiles_of(predict(run.model, blanked(shops())))) >= 0).all()
 
@@ -171,8 +171,8 @@ def test_zeros_and_constants_train_and_forecast_themselves(levels, timed, tmp_pa
     assert kept == "ptq" or any(levels)  # nothing can beat a perfect forecast of zeros
     assert "nan" not in out
     forecast = predict(tmp_path / "run", path, device="numpy")  # the weekday is derived, and needs no future rows
-    assert list(forecast) == ["shop", *["time"] * timed, "step", *QUANTILES]
-    assert_allclose(forecast["q0.9"], np.repeat(levels, 3), rtol=1e-5)
+    assert list(forecast) == ["shop", *["time"] * timed, "step", *QUANTILES, "note"]
+    assert_allclose(forecast["q0.9"], np.repeat([1, *levels], 3), rtol=1e-5)
 
 
 def test_an_unseen_category_counts_as_the_commonest(run, caplog):
@@ -185,7 +185,7 @@ def test_an_unseen_category_counts_as_the_commonest(run, caplog):
 
 def test_a_saturated_input_is_named(run, caplog):
     table = shops()
-    evaluate(run.model, table, all_rows=True)
+    evaluate(run.model, table)
     assert not caplog.messages
     predict(run.model, blanked(table) | {"heat": table["heat"] + 1000})
     assert caplog.messages == ["100% of column 'heat' is beyond the range seen in training, and saturates."]
@@ -194,8 +194,7 @@ def test_a_saturated_input_is_named(run, caplog):
 def test_series_that_cannot_be_forecast_are_named(run, caplog):
     table = blanked(shops(names=("a", "ended", "new")))
     table = rows_of(table, np.r_[0:100, 172:180])
-    assert set(predict(run.model, table)["shop"]) == {"a"}
-    assert "fewer than the 6 steps of the lookback, and so no forecast: 'new'" in caplog.text
+    assert set(predict(run.model, table)["shop"]) == {"a", "new"}
     assert "lack known input 'offer' after their last target, and get no forecast: 'ended'" in caplog.text
     evaluate(run.model, table)
     assert "2 series have too few rows to be scored: 'ended', 'new'" in caplog.text
@@ -247,7 +246,7 @@ TRAIN = "train table.csv --out new --target sales --time day --series shop --loo
         ("predict run/metrics.json table.csv", "not a whole safetensors file"),
         ("predict run/training.safetensors table.csv", "training state"),
         ("predict run table.csv -o out.csv", "'offer' has no value at step 1 after the last target"),
-        ("predict run short.csv -o out.csv", "Too few rows"),
+        ("predict run short.csv -o out.csv", "'offer' has no value at step 1"),
         ("predict run future.csv -o future.csv", "would replace future.csv"),
         ("predict run future.csv -o run/model.safetensors", "would replace"),
         ("predict run future.csv -o absent/out.csv", "Cannot write"),

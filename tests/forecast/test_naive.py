@@ -11,9 +11,10 @@ import minqat as mq
 from minqat.forecast import evaluate, train
 from minqat.forecast.naive import best_season, describe_naive
 from minqat.forecast.saved import TrainingState
+from minqat.forecast.scaling import fit_encoding
 from minqat.forecast.split import VALIDATION, TimeSplit
 from minqat.forecast.summary import defeat
-from minqat.forecast.windows import Windows, fit_encoding
+from minqat.forecast.windows import Windows
 from tests.support.tables import TINY, flags, read, run_command
 
 HOURS = np.datetime64("2024-01-01T00") + np.arange(1000)
@@ -25,7 +26,7 @@ def repeating(season, length=1000):
 
 def windows_of(table, **columns):
     panel = read(table, **columns)
-    return Windows(panel, fit_encoding(panel, 30, 4, (0.5,), TimeSplit()), TimeSplit())
+    return Windows(panel, fit_encoding(panel, 30, 4, (0.5,), TimeSplit().training(panel)), TimeSplit())
 
 
 @pytest.mark.parametrize(

@@ -83,12 +83,15 @@ def test_plots_have_dates_and_the_naive_line_and_the_worst_series_comes_first(tm
 def test_the_json_has_the_importances_that_the_model_computes(run):
     folder, result = run
     importance, state = result.metrics["importance"], TrainingState.load(folder)
-    assert (importance["future"], importance["static"]) == ({HOSTILE[2]: 1}, {"s": 1})
+    (season,), target = result.metrics["seasons"], HOSTILE[0]
+    assert importance["static"] == {"s": 1}
+    assert set(importance["future"]) == {HOSTILE[2], f"{target}: lag {season}", f"{target}: mean season"}
     inputs = [state.states["sample"][name] for name in state.encoding.inputs]
     codes = next(each for name, each in result.model.trace(*inputs).items() if name.startswith("past.softmax"))
     grid = next(each for name, each in result.model.network.values() if name.startswith("past.softmax"))
     weights = grid.dequantize(codes).mean((0, 1))
-    assert importance["past"] == pytest.approx({HOSTILE[0]: weights[0], HOSTILE[2]: weights[1]}, abs=0.01)
+    names = target, HOSTILE[2], f"{target}: change over {season}"
+    assert importance["past"] == pytest.approx(dict(zip(names, weights, strict=True)), abs=0.01)
 
 
 def test_refusals(run, tmp_path, monkeypatch):

@@ -6,9 +6,10 @@ import pytest
 
 import minqat as mq
 from minqat.forecast.saved import TRAINING_FILE, TrainingState
+from minqat.forecast.scaling import fit_encoding
 from minqat.forecast.split import TimeSplit
 from minqat.forecast.training.trainer import validation_windows
-from minqat.forecast.windows import Windows, fit_encoding
+from minqat.forecast.windows import Windows
 from tests.support.tables import read
 
 TINY = {"hidden": 4, "heads": 1, "batch": 4, "steps": 2, "qat_steps": 0, "device": "numpy"}
@@ -74,5 +75,5 @@ def test_hundreds_of_series_each_have_a_validation_window():
     lengths = np.tile([30, 400], 250)
     panel = read({"s": np.repeat(np.arange(500), lengths), "y": np.sin(np.arange(lengths.sum()))}, series="s")
     split = TimeSplit.choose(panel, 4, 2)
-    windows = Windows(panel, fit_encoding(panel, 4, 2, (0.5,), split), split)
+    windows = Windows(panel, fit_encoding(panel, 4, 2, (0.5,), split.training(panel)), split)
     assert len(set(windows.series_of(validation_windows(windows)))) == 500

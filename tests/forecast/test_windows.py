@@ -1,20 +1,25 @@
 """The split, the scaling, the windows and the scores: nothing may look ahead."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from minqat import MinqatError
+from minqat.forecast.scaling import fit_encoding, warn_of_inputs
 from minqat.forecast.scores import drift, score
 from minqat.forecast.split import TEST, TRAINING, VALIDATION, TimeSplit
-from minqat.forecast.windows import Windows, fit_encoding
-from minqat.integer.encoding import calendar_values, restore, scale_windows
+from minqat.forecast.windows import Windows
+from minqat.integer.encoding import Encoding, Variable, calendar_values
 from tests.support.tables import SHOP_COLUMNS, read, rows_of, shops
 
 
 def windows_of(table, **columns):
     panel = read(table, **columns)
-    return Windows(panel, fit_encoding(panel, 4, 2, (0.1, 0.5, 0.9), TimeSplit()), TimeSplit())
+    encoding = fit_encoding(panel, 4, 2, (0.1, 0.5, 0.9), spans := TimeSplit().training(panel))
+    warn_of_inputs(panel, encoding, spans)
+    return Windows(panel, encoding, TimeSplit())
 
 
 def test_rows_split_70_10_20_and_no_horizon_crosses_a_cut():
@@ -78,8 +83,10 @@ def test_a_filled_target_is_never_trained_on_or_scored(caplog):
     assert windows.cut(np.array([12])).level.item() == np.mean([8, 9, 9, 9])
 
 
-def test_a_flat_lookback_is_not_trained_on():
+def test_a_flat_lookback_is_trained_on_unless_the_run_is_of_the_first_release():
     windows = windows_of({"y": [0, 0, 0, 0, 0.1, 0.1, 0.1, 0.1, *range(20)]})
+    assert_array_equal(windows.training_batch(np.array([4, 8, 12]))[-1], 1)
+    windows.encoding = dataclasses.replace(windows.encoding, flat=None)
     *_, targets, weights = windows.training_batch(np.array([4, 8, 12]))
     assert_array_equal(weights > 0, [[0, 0], [0, 0], [1, 1]])
     assert not targets[:2].any()
@@ -115,7 +122,7 @@ def test_known_inputs_that_reproduce_the_target_get_a_warning(caplog):
 
 def test_the_naive_forecast_repeats_the_last_season():
     panel = read(rows_of(shops(), slice(60)), "sales", time="day")
-    windows = Windows(panel, fit_encoding(panel, 10, 9, (0.5,), TimeSplit()), TimeSplit())
+    windows = Windows(panel, fit_encoding(panel, 10, 9, (0.5,), TimeSplit().training(panel)), TimeSplit())
     assert_array_equal(windows.naive_forecast(np.array([20]))[0, :, 0], panel.target[[*range(13, 20), 13, 14]])
 
 
@@ -126,11 +133,12 @@ def test_calendar_values():
 
 
 def test_a_window_is_scaled_by_itself_and_its_quantiles_are_sorted():
-    scaled, level, spread = scale_windows(np.array([[1.0, 5], [1e9, 5e9], [0, 0], [4, 4]]))
+    encoding = Encoding((Variable("y", "observed"),), 2, 1, (0.1, 0.5, 0.9))
+    scaled, level, spread = encoding.scale_windows(np.array([[1.0, 5], [1e9, 5e9], [0, 0], [4, 4]]))
     assert_array_equal(scaled, [[-1, 1], [-1, 1], [0, 0], [0, 0]])
     crossing = np.tile(np.float32([1, -1, 0]), (4, 1, 1))
     expected = [[1, 3, 5], [1e9, 3e9, 5e9], [0, 0, 0], [4 - 4e-6, 4, 4 + 4e-6]]
-    assert_allclose(restore(crossing, level, spread)[:, 0], expected, rtol=1e-12)
+    assert_allclose(encoding.restore(crossing, level, spread)[:, 0], expected, rtol=1e-12)
 
 
 def test_scores_by_hand():

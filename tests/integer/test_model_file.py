@@ -176,7 +176,7 @@ def _huge_header(path):
         (lambda path: safetensors.numpy.save_file({"w": np.ones(3)}, path), "from another program"),
         (_bfloat16, "from another program"),
         (lambda path: save_tensors(path, {}, {"format": "minqat training state"}), "is a minqat training state file"),
-        (lambda path: altered(path, lambda h, t: h.update(version=2)), "format version 2.*Upgrade minqat"),
+        (lambda path: altered(path, lambda h, t: h.update(version=3)), "format version 3.*Upgrade minqat"),
         (lambda path: save_tensors(path, load_tensors(MODEL)[0], load_tensors(MODEL)[1] | {"outputs": [9]}), "altered"),
         (_huge_header, "header has 33,554,433 bytes, and the limit is 33,554,432"),
     ],

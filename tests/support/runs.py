@@ -2,11 +2,14 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 
+import minqat as mq
 from minqat.forecast.tables.spreadsheet import csv_text
 from minqat.io.safetensors import load_tensors
 from tests.support.paths import ROOT
@@ -56,3 +59,17 @@ def outcome(folder):
     for path in folder.rglob("*.safetensors"):
         found |= {(str(path.relative_to(folder)), k): v.tobytes() for k, v in load_tensors(path)[0].items()}
     return found | {"model": (folder / "model.safetensors").read_bytes()}
+
+
+def stop(data, out, phase, step, number=signal.SIGINT, **options):
+    """Send a real signal when the run reports this step. Returns the steps that it took."""
+    taken = []
+
+    def progress(now, done, steps, status):
+        taken.extend([(now, done)] if status else [])
+        if (now, done) == (phase, step):
+            signal.raise_signal(number)
+
+    with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit):
+        mq.forecast.train(data, out=out, progress=progress, **options)
+    return taken

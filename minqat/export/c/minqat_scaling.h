@@ -86,7 +86,7 @@ static inline void mq_encode_calendar(const int64_t *times, size_t count, int (*
 }
 
 /* The mean and the deviation of a window of the target, with sums taken in order. */
-static inline void mq_measure(const double *target, size_t count, double *level, double *spread) {
+static inline void mq_moments(const double *target, size_t count, double *level, double *spread) {
     double total = target[0], squares = 0;
     for (size_t i = 1; i < count; i++) total += target[i];
     *level = total / (double)count;
@@ -94,7 +94,21 @@ static inline void mq_measure(const double *target, size_t count, double *level,
         const volatile double square = (target[i] - *level) * (target[i] - *level);
         squares += square;
     }
-    *spread = fmax(sqrt(squares / (double)count), 1e-6 * fabs(*level));
+    *spread = sqrt(squares / (double)count);
+}
+
+/* A window's level and spread in a model of format version 1. */
+static inline void mq_measure(const double *target, size_t count, double *level, double *spread) {
+    mq_moments(target, count, level, spread);
+    *spread = fmax(*spread, 1e-6 * fabs(*level));
+}
+
+/* The same from version 2. A flat window takes a spread from training: a share of its level, or else a fixed one. */
+static inline void mq_measure_or_flat(const double *target, size_t count, double absolute, double relative,
+                                      double *level, double *spread) {
+    mq_moments(target, count, level, spread);
+    const double share = relative * fabs(*level);
+    if (*spread <= 1e-12 * fabs(*level)) *spread = share > 0 ? share : absolute;
 }
 
 /* One step's quantiles in the target's units, sorted so that they never cross. */
@@ -108,6 +122,11 @@ static inline void mq_restore(const int16_t *codes, size_t count, mq_scale grid,
         for (; at > 0 && forecast[at - 1] > restored; at--) forecast[at] = forecast[at - 1];
         forecast[at] = restored;
     }
+}
+
+static inline void mq_raise_to_zero(double *forecast, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (forecast[i] < 0) forecast[i] = 0;
 }
 
 static inline int32_t mq_find(const char *const *categories, int32_t count, const char *text) {

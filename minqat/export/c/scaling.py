@@ -113,20 +113,30 @@ class ForecastScaling(Scaling):
     def _forecast(self) -> Function:
         name, upper, encoding = self.net.name, self.net.name.upper(), self.encoding
         (output,), quantiles = self.net.outputs, f"{upper}_QUANTILES"
+        target = f"window->{self.members[encoding.variables[0]]}, {upper}_LOOKBACK"
+        if flat := encoding.flat:
+            measure = f"mq_measure_or_flat({target}, {text.number(flat.absolute)}, {text.number(flat.relative)}"
+        else:
+            measure = f"mq_measure({target}"
         statements = [
             f"{name}_output_codes outputs;\ndouble level, spread;",
-            f"mq_measure(window->{self.members[encoding.variables[0]]}, {upper}_LOOKBACK, &level, &spread);",
-            "if (!isfinite(spread)) return MINQAT_BAD_NUMBER;",
+            f"{measure}, &level, &spread);",
+            "if (!isfinite(level) || !isfinite(spread)) return MINQAT_BAD_NUMBER;",
         ]
         for port, variables in zip(self.net.inputs, encoding.inputs.values()):
             for place, variable in enumerate(variables):
                 where = f"codes->{port.codes} + {place}, {len(variables)}"
                 statements.append(self._encode(variable, f"in_{port.stem}[0]", where))
+        each_step = [
+            f"mq_restore(outputs.{output.codes} + step * {quantiles}, {quantiles}, "
+            f"out_{output.stem}[step % {output.value.grid.groups}], level, spread, forecast[step]);",
+            *([f"mq_raise_to_zero(forecast[step], {quantiles});"] if encoding.non_negative else []),
+        ]
         statements += [
             f"const int status = {name}_run(codes, &outputs, work);",
-            f"for (size_t step = 0; status == MINQAT_OK && step < {upper}_HORIZON; step++)",
-            f"    mq_restore(outputs.{output.codes} + step * {quantiles}, {quantiles}, "
-            f"out_{output.stem}[step % {output.value.grid.groups}], level, spread, forecast[step]);",
+            text.function(f"for (size_t step = 0; status == MINQAT_OK && step < {upper}_HORIZON; step++)", each_step)[
+                :-1
+            ],
             "return status;",
         ]
         return Function(

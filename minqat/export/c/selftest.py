@@ -12,7 +12,6 @@ from minqat.core.tensor import State
 from minqat.export.c import text
 from minqat.export.c.network import CNetwork, Port
 from minqat.export.c.scaling import ForecastScaling, Scaling
-from minqat.integer.encoding import restore
 from minqat.integer.model import IntegerModel
 
 _SPREADS = (0.01, 0.05, 0.2, 1.0)  # of each case's inputs, as a share of their range. The last one saturates
@@ -105,6 +104,8 @@ def _forecast_checks(
         shape = (cases, *encoding.steps(variable))
         if variable.categories is None:
             wave = np.sin(np.arange(math.prod(shape)) / 4).reshape(shape) + rng.normal(0, 0.3, shape)
+            if variable is encoding.variables[0]:  # flat windows are scaled in another way
+                wave[0], wave[1] = 0, 0.1
             columns[variable.name] = window[member] = variable.mean + variable.deviation * wave
         else:
             window[member] = rng.integers(0, len(variable.categories), shape, np.int32)
@@ -114,7 +115,7 @@ def _forecast_checks(
     # From 1890 to 2110, in no order, so that every hour, weekday and month is likely to be met.
     times = rng.integers(-80 * 31_556_952, 140 * 31_556_952, (cases, encoding.lookback + encoding.horizon))
     inputs, level, spread = encoding.encode(columns, times.astype("datetime64[s]"), warn=False)
-    forecasts = ", ".join(map(text.numbers, restore(model(*inputs), level, spread)))
+    forecasts = ", ".join(map(text.numbers, encoding.restore(model(*inputs), level, spread)))
     upper = name.upper()
     data = [
         "\n" + _cases(f"{name}_window", "recorded_windows", window | ({"times": times} if scaling.has_times else {})),

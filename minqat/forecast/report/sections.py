@@ -17,7 +17,7 @@ from minqat.forecast.saved import TrainingState
 from minqat.forecast.scores import central
 from minqat.forecast.windows import evenly
 from minqat.integer.audit import SiteAudit, audit
-from minqat.integer.encoding import Encoding, restore
+from minqat.integer.encoding import Encoding
 from minqat.integer.lowering import convert
 from minqat.quant.prepare import Prepared
 from minqat.runtime.plan import Plan
@@ -36,10 +36,13 @@ def page(state: TrainingState, metrics: summary.Metrics) -> str:
         f"A Temporal Fusion Transformer of {metrics['bytes']['float'] // 4:,} parameters at {settings.bits}. It reads "
         f"{settings.lookback} {steps} and forecasts {settings.horizon}."
     )
+    if settings.seasons:
+        introduction += f" It takes lags of {' and '.join(map(str, settings.seasons))}."
     return document(
         f"Forecasts of {state.columns.target}",
         *([tag("p", defeat, class_="defeat")] if (defeat := summary.defeat(metrics)) else []),
         tag("p", introduction),
+        *([tag("p", refit)] if (refit := summary.refit_note(metrics)) else []),
         tag("h2", "Forecasts on the test rows"),
         _forecasts(state, prepared, sample),
         *_scores(metrics),
@@ -65,7 +68,7 @@ def _forecasts(state: TrainingState, prepared: Prepared, sample: Sample) -> Html
     levels, networks = state.encoding.quantiles, (convert(prepared), Plan(state.float_model().to(NUMPY)))
     chosen = evenly(np.arange(len(sample.titles)), _SHOWN)
     inputs, scaling = [x[chosen] for x in sample.inputs], (sample.level[chosen], sample.spread[chosen])
-    integer, in_float = (restore(network(*inputs), *scaling) for network in networks)
+    integer, in_float = (state.encoding.restore(network(*inputs), *scaling) for network in networks)
     band = f"P{100 * levels[0]:g} to P{100 * levels[-1]:g}"
     naive, figures = _naive(state, sample), []
     for at, ours, theirs in zip(chosen, integer, in_float):

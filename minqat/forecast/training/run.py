@@ -16,14 +16,25 @@ import numpy as np
 from minqat.core.device import NUMPY, Device
 from minqat.core.errors import NotFiniteError
 from minqat.core.op import Array
+from minqat.forecast.bands import stretched
 from minqat.forecast.breakdown import Breakdown, worst_first
+from minqat.forecast.deployed import LAGS_KEY
 from minqat.forecast.explanation import explain
 from minqat.forecast.naive import SEASON_KEY, describe_naive
 from minqat.forecast.outputs import inner_folders, remove_run
 from minqat.forecast.sample import Sample
-from minqat.forecast.saved import LAST_GOOD, METRICS_FILE, MODEL_FILE, REPORT_FILE, TRAINING_FILE, TrainingState
+from minqat.forecast.saved import (
+    BANDS,
+    LAST_GOOD,
+    METRICS_FILE,
+    MODEL_FILE,
+    REFIT,
+    REPORT_FILE,
+    TRAINING_FILE,
+    TrainingState,
+)
 from minqat.forecast.scores import central, drift, loses_to_naive, score
-from minqat.forecast.seen import SEEN, joined, record_seen
+from minqat.forecast.seen import SEEN, Record, joined, record_seen, to_json
 from minqat.forecast.split import TEST
 from minqat.forecast.summary import defeat
 from minqat.forecast.tables.source import Data
@@ -31,11 +42,13 @@ from minqat.forecast.tft import TFT
 from minqat.forecast.training.checkpointer import Checkpointer
 from minqat.forecast.training.setup import Request, set_up
 from minqat.forecast.training.trainer import Progress, Trainer
+from minqat.integer.limits import RANGES_KEY
 from minqat.integer.lowering import convert
 from minqat.integer.model import IntegerModel
 from minqat.io.files import PathLike, make_folder, remove_partials, write_bytes
 from minqat.io.locks import locked_folder
 from minqat.quant.comparison import error_reduction
+from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.prepare import Prepared
 from minqat.quant.weights import FormatQuantizer, WeightQuantizer
 from minqat.runtime.ranks import join
@@ -77,6 +90,7 @@ def train(
 
     `options` are the flags of `minqat train`: the columns' parts, such as `time` and `known`, and settings such
     as `lookback` and `steps`. With `from_run`, the float model and the defaults come from that run's folder.
+    With `refit`, the model that is saved and returned is trained again on all rows, after the scores are taken.
     With `resume`, the run goes on from the checkpoint in `out`, which supplies every argument that is not given.
     With `mpi`, every rank makes this call and gets the run, and rank 0 alone writes.
     """
@@ -111,10 +125,7 @@ def train(
 def _train(trainer: Trainer) -> dict[str, _Result]:
     """Every phase in turn. One that the checkpoint has finished only loads its model."""
     checkpoint, windows = trainer.checkpointer.checkpoint, trainer.windows
-    model = checkpoint.settings.build(windows.encoding).to(trainer.resources.device)
-    if trainer.resources.checkpoint_activations:
-        model.checkpoint_activations()
-    widths = [dataclasses.replace(checkpoint.settings, bits=bits) for bits in checkpoint.bits]
+    model, widths = trainer.new_model(), [dataclasses.replace(checkpoint.settings, bits=b) for b in checkpoint.bits]
     trainer.require_memory(model, widths)
     history = {"float": trainer.train_float(model)}
     task = checkpoint.data, checkpoint.columns, checkpoint.clock, checkpoint.encoding
@@ -122,14 +133,39 @@ def _train(trainer: Trainer) -> dict[str, _Result]:
     states = {"float": model.state_dict(), "sample": sample.tensors(windows.encoding)}
     seen = record_seen(windows.panel, windows.edges[:, TEST])
     states[SEEN] = joined(checkpoint.states[SEEN], seen) if SEEN in checkpoint.states else seen
+    banded, states[BANDS] = trainer.with_true_bands({"float": model})
     state = TrainingState(*task, checkpoint.settings, history, states, split=checkpoint.split)
 
     naive = windows.naive_forecast(trainer.test, trainer.naive_season)
-    baselines = {"naive": naive, "float": trainer.test_forecast("float", model)}
+    baselines = {"naive": naive, "float": trainer.test_forecast("float", banded["float"])}
     if checkpoint.float_control:
         control, history["float_control"] = trainer.fine_tuned("float control", model, teacher=model)
+        control = trainer.with_true_bands({"control": control})[0]["control"]
         baselines["float_control"] = trainer.test_forecast("float control", control)
-    return {each.bits: _quantize(trainer.with_settings(each), model, state, baselines) for each in widths}
+    results = {each.bits: _quantize(trainer.with_settings(each), model, state, baselines) for each in widths}
+    return _refit(trainer, results) if checkpoint.settings.refit and not trainer.checkpointer.failure else results
+
+
+def _refit(trainer: Trainer, scored: dict[str, _Result]) -> dict[str, _Result]:
+    """The same runs, with their scores, but with models that have learned from every row."""
+    whole = trainer.on_all_rows()
+    model, windows, results = whole.new_model(), whole.windows, {}
+    float_steps = whole.train_float(model).kept_step
+    seen = record_seen(windows.panel, windows.edges[:, -1])
+    for bits, result in scored.items():
+        each = whole.with_settings(result.state.settings)
+        tuned, tuning = each.fine_tuned(f"QAT {bits}", each.calibrated(model), teacher=model)
+        # The new model has no unseen rows. Its bands are stretched as the scored one's need, on all that it had.
+        unstretched = dataclasses.replace(result.state, states=result.state.states | {BANDS: {}}).prepared_model()
+        factors = trainer.with_true_bands({"qat": unstretched.to(model.device)}, end=-1)[1]
+        own = {"float": model.state_dict(), "qat": tuned.state_dict(), BANDS: factors}
+        states = result.state.states | {f"{REFIT} {name}": value for name, value in own.items()}
+        state = dataclasses.replace(result.state, states=states, refit_encoding=windows.encoding)
+        prepared = stretched(tuned, factors.get("qat"), windows.encoding.quantiles)
+        saved = _deployed(prepared, state.final(), seen, trainer)
+        steps = {"float": float_steps, "qat": tuning.kept_step}
+        results[bits] = _Result(saved, state, result.metrics | {"refit": {"steps": steps, "bytes": saved.nbytes}})
+    return scored if trainer.checkpointer.failure else results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,20 +200,23 @@ def _quantize(trainer: Trainer, model: TFT, state: TrainingState, baselines: dic
     settings, windows = trainer.settings, trainer.windows
     calibrated = trainer.calibrated(model)
     tuned, tuning = trainer.fine_tuned(f"QAT {settings.bits}", calibrated, teacher=model)
-    history, states = state.history | {"qat": tuning}, state.states | {"qat": tuned.state_dict()}
+    # If fine-tuning never helped, the two are one model, which is measured once.
+    prepared, factors = trainer.with_true_bands({"qat": tuned} | ({"ptq": calibrated} if tuning.kept_step else {}))
+    states = state.states | {"qat": tuned.state_dict(), BANDS: state.states[BANDS] | factors}
+    history = state.history | {"qat": tuning}
     state = dataclasses.replace(state, settings=settings, history=history, states=states)
 
-    prepared = {"ptq": calibrated, "qat": tuned}
-    deployed = {name: _deployed(each, state, trainer) for name, each in prepared.items()}
-    labels = {name: f"{name.upper()} {settings.bits}" for name in prepared}
-    forecasts = baselines | {name: trainer.test_forecast(labels[name], each) for name, each in deployed.items()}
-    simulated = {name: trainer.test_forecast(f"{labels[name]}, simulated", each) for name, each in prepared.items()}
+    measured = {name: _measured(name, each, state, trainer) for name, each in prepared.items()}
+    deployed, integer, simulated = (
+        {name: measured.get(name, measured["qat"])[part] for name in ("ptq", "qat")} for part in range(3)
+    )
+    forecasts = baselines | integer
     actual, middle = windows.actual(trainer.test), str(settings.quantiles[central(settings.quantiles)])
     scores, breakdown = score(forecasts, actual, settings.quantiles), Breakdown(windows, trainer.test)
     metrics: dict[str, Any] = {"loses_to_naive": loses_to_naive(scores, "qat"), "bits": settings.bits, **scores}
     metrics |= breakdown.overall(forecasts) | {"naive": describe_naive(windows, trainer.test, trainer.naive_season)}
-    metrics["drift"] = {name: drift(f, forecasts["float"]) for name, f in forecasts.items() if name in prepared}
-    metrics["gain"] = max(-1e9, error_reduction(*(metrics["q_risk"][name][middle] for name in prepared)))
+    metrics["drift"] = {name: drift(f, forecasts["float"]) for name, f in integer.items()}
+    metrics["gain"] = max(-1e9, error_reduction(*(metrics["q_risk"][name][middle] for name in integer)))
     metrics["kept"] = "qat" if tuning.kept_step else "ptq"
     metrics["simulated"] = score(simulated, actual, settings.quantiles) | {
         "drift": {name: drift(each, forecasts["float"]) for name, each in simulated.items()},
@@ -189,7 +228,9 @@ def _quantize(trainer: Trainer, model: TFT, state: TrainingState, baselines: dic
     parameters = deployed["qat"].about["parameters"]
     metrics["bytes"] = {"float": 4 * parameters, **{name: each.nbytes for name, each in deployed.items()}}
     metrics |= {"parameters": parameters, "kept_wider": _kept_wider(tuned), "test_windows": len(trainer.test)}
-    metrics |= {"device": str(model.device), "importance": _importance(state)}
+    metrics |= {"device": str(model.device), "importance": _importance(state), "refit": None}
+    metrics |= {"lookback": settings.lookback, "seasons": list(settings.seasons)}
+    metrics["steps"] = {name: phase.kept_step for name, phase in history.items()}
     compared = {name: forecasts[name] for name in ("naive", "qat")}
     metrics |= {"by_step": breakdown.by_step(compared), "by_series": breakdown.by_series(compared)}
     if len(worst := worst_first(metrics["by_series"], "qat")[:_WORST_SERIES]) > 1:
@@ -198,17 +239,34 @@ def _quantize(trainer: Trainer, model: TFT, state: TrainingState, baselines: dic
     return _Result(deployed["qat"], state, metrics)
 
 
+def _measured(name: str, prepared: Prepared, state: TrainingState, trainer: Trainer) -> tuple[Any, ...]:
+    """The integer model, its forecast of the test windows, and its simulation's."""
+    model, label = _deployed(prepared, state, state.states[SEEN], trainer), f"{name.upper()} {state.settings.bits}"
+    return model, trainer.test_forecast(label, model), trainer.test_forecast(f"{label}, simulated", prepared)
+
+
 def _importance(state: TrainingState) -> dict[str, dict[str, float]]:
     """On the windows that the run keeps, so that the report shows the same."""
     sample = Sample.from_tensors(state.states["sample"], state.encoding)
     return explain(state.prepared_model().to(NUMPY), state.encoding, sample.inputs).importance
 
 
-def _deployed(prepared: Prepared, state: TrainingState, trainer: Trainer) -> IntegerModel:
+def _deployed(prepared: Prepared, state: TrainingState, seen: Record, trainer: Trainer) -> IntegerModel:
     bare = convert(prepared)
     task = {name: dataclasses.asdict(getattr(state, name)) for name in ("encoding", "columns", "clock", "split")}
-    about = bare.about | task | {"bits": state.settings.bits, SEASON_KEY: trainer.naive_season}
+    about = bare.about | task | {"bits": state.settings.bits, SEASON_KEY: trainer.naive_season, SEEN: to_json(seen)}
+    if state.settings.seasons:
+        about |= {LAGS_KEY: list(state.settings.seasons), RANGES_KEY: _input_ranges(prepared)}
     return IntegerModel(bare.network, about, bare.device, trainer.resources.threads)
+
+
+def _input_ranges(prepared: Prepared) -> dict[str, list[float]]:
+    """What training showed each real input. Its grid is wider, for the target's sake, but the next layer's is not."""
+    ranges = {}
+    for index, name in enumerate(prepared.model.input_names):
+        if isinstance(quantizer := prepared.quantizers.get(f"input.{index}"), FakeQuantize) and quantizer.observer:
+            ranges[name] = [np.asarray(end).item() for end in quantizer.observer.range()]
+    return ranges
 
 
 def _kept_wider(prepared: Prepared) -> dict[str, dict[str, int]]:

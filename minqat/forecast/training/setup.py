@@ -7,7 +7,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,15 @@ from minqat.core.op import Array
 from minqat.forecast.deployed import read_windows
 from minqat.forecast.outputs import protect_from_training
 from minqat.forecast.saved import CHECKPOINT_FILE, METRICS_FILE, MODEL_FILE, TRAINING_FILE, Checkpoint, TrainingState
+from minqat.forecast.scaling import fit_encoding, warn_of_inputs
+from minqat.forecast.seasons import default_lookback, find_seasons
 from minqat.forecast.seen import SEEN, record_seen
-from minqat.forecast.settings import FINE_TUNING_METHOD, FLOAT_PHASE_SETTINGS, Resources, Settings
+from minqat.forecast.settings import FLOAT_PHASE_SETTINGS, NOT_INHERITED, Resources, Settings
 from minqat.forecast.split import TEST, TimeSplit
 from minqat.forecast.tables.columns import SPELLING, Columns, as_tuple, folded
 from minqat.forecast.tables.panel import Panel, read_panel
 from minqat.forecast.tables.source import Data
-from minqat.forecast.windows import Windows, fit_encoding
+from minqat.forecast.windows import Windows
 from minqat.io.files import PathLike
 from minqat.runtime.memory import parse_bytes
 from minqat.runtime.ranks import Ranks, launched
@@ -34,6 +36,7 @@ from minqat.runtime.ranks import Ranks, launched
 log = logging.getLogger("minqat")
 
 CHECKPOINT_EVERY = 30.0  # seconds
+_CHOSEN = ("lookback", "seasons")  # from the table, unless they are given
 _ROWS = "its series or times"  # if these differ, so does every column
 
 
@@ -78,14 +81,14 @@ def set_up(request: Request, ranks: Ranks) -> tuple[Checkpoint, Windows]:
     ranks.on_first(lambda: _require_free(request.out, data, bits, request.force or resumed is not None))
 
     if earlier is None:
-        panel = read_panel(data, columns)
-        split = TimeSplit.choose(panel, settings.lookback, settings.horizon)
-        windows = Windows(
-            panel, fit_encoding(panel, settings.lookback, settings.horizon, settings.quantiles, split), split
-        )
-        columns = panel.columns
+        chosen = [name for name in _CHOSEN if request.options.get(name) is not None]
+        settings, windows = _fitted(read_panel(data, columns), settings, chosen)
+        columns = windows.panel.columns
     else:
-        windows = read_windows(data, columns, earlier.clock, earlier.encoding, earlier.split)
+        encoding = earlier.encoding
+        if settings.allow_negative:
+            encoding = dataclasses.replace(encoding, non_negative=False)
+        windows = read_windows(data, columns, earlier.clock, encoding, earlier.split)
     digests, path = _digests(windows.panel), str(Path(data).absolute()) if isinstance(data, str | os.PathLike) else None
     jobs = ranks.gather((digests, settings, bits, request.float_control))
     for rank, job in enumerate(jobs):
@@ -106,6 +109,21 @@ def set_up(request: Request, ranks: Ranks) -> tuple[Checkpoint, Windows]:
     if changed := _changed_parts(digests, resumed.digests):
         raise MinqatError(f"The table has changed since the checkpoint, in {changed}. Restore it, or start a new run.")
     return _resumed(dataclasses.replace(resumed, data=path, checkpoint_every=every), machines), windows
+
+
+def _fitted(panel: Panel, settings: Settings, given: Collection[str]) -> tuple[Settings, Windows]:
+    """Choose from the table what was not `given`, and scale it by its training rows."""
+    horizon, lookback = settings.horizon, settings.lookback
+    if "lookback" not in given:
+        lookback = max([default_lookback(panel, horizon), *settings.seasons])
+    split = TimeSplit.choose(panel, lookback, horizon)
+    spans = split.training(panel)
+    encoding = fit_encoding(panel, lookback, horizon, settings.quantiles, spans, settings.allow_negative)
+    warn_of_inputs(panel, encoding, spans)
+    seasons = settings.seasons if "seasons" in given else find_seasons(panel, lookback, split)
+    if seasons and not {"lookback", "seasons"} <= set(given):
+        log.info("The model looks back %d steps, and takes lags of %s.", lookback, " and ".join(map(str, seasons)))
+    return dataclasses.replace(settings, lookback=lookback, seasons=seasons), Windows(panel, encoding, split)
 
 
 def _earlier(request: Request) -> TrainingState | None:
@@ -136,12 +154,13 @@ def _seen_by(earlier: TrainingState, path: str | None) -> dict[str, dict[str, Ar
 
 def _parse(options: Mapping[str, Any], earlier: TrainingState | None) -> tuple[Columns, Settings]:
     names = [{field.name for field in dataclasses.fields(kind)} for kind in (Columns, Settings)]
+    options = {name: value for name, value in options.items() if value is not None or name not in _CHOSEN}
     for name in options.keys() - names[0] - names[1]:
         raise MinqatError(f"train has no option {name!r}. {suggest(name, sorted(names[0] | names[1]))}")
     of_columns, of_settings = ({name: value for name, value in options.items() if name in kind} for kind in names)
     if earlier is not None:
         if not isinstance(earlier, Checkpoint):  # what suited one width is not passed on to another
-            of_settings = {name: getattr(Settings, name) for name in FINE_TUNING_METHOD} | of_settings
+            of_settings = {name: getattr(Settings, name) for name in NOT_INHERITED} | of_settings
         return dataclasses.replace(earlier.columns, **of_columns), dataclasses.replace(earlier.settings, **of_settings)
     if "target" not in options:
         raise MinqatError("Name the column to forecast with --target.")

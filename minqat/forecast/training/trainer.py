@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import logging
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +19,20 @@ from minqat.core.errors import MinqatError, NotFiniteError
 from minqat.core.op import Array
 from minqat.core.tape import no_grad
 from minqat.core.tensor import Tensor
+from minqat.forecast.bands import Model, band_factors, stretched
+from minqat.forecast.breakdown import seasonal_change
 from minqat.forecast.naive import best_season
-from minqat.forecast.saved import History
+from minqat.forecast.saved import REFIT, History
+from minqat.forecast.scaling import fit_encoding
 from minqat.forecast.scores import q_risks
 from minqat.forecast.seen import SEEN, Record, first_unseen
 from minqat.forecast.settings import Settings
 from minqat.forecast.split import TEST, TRAINING, VALIDATION, TimeSplit
 from minqat.forecast.tft import TFT
 from minqat.forecast.training.checkpointer import Checkpointer
+from minqat.forecast.training.course import Course, averaged
 from minqat.forecast.windows import Windows, evenly
+from minqat.integer.encoding import CALENDAR_COUNTS, Encoding, Variable
 from minqat.integer.model import IntegerModel
 from minqat.quant.prepare import Prepared, prepare
 from minqat.quant.ptq.calibration import calibrate
@@ -36,23 +43,44 @@ log = logging.getLogger("minqat")
 
 Progress = Callable[[str, int, int, str], None]  # (phase, steps done, steps in all, a short status)
 Loss = Callable[..., Tensor]  # of a training batch
-Model = TypeVar("Model", bound=nn.Module)
-_VALIDATION_WINDOWS = 384
+_VALIDATION_WINDOWS, _BAND_WINDOWS = 384, 1024
 _VALIDATED_SERIES = 4096  # at most, besides those that these windows reach
 _TEST_PIECE = 4096  # windows
-_CHECKS = 10  # validations in each phase
+_MOST_REPLAY = 2.0  # a refit takes at most this many times the steps that validation chose
+_AVERAGE = "average"  # among the checkpoint's states
 _TIMED_STEPS = 200  # the latest ones
 
 
-def validation_windows(windows: Windows) -> Array:
-    """Evenly spread, and then the middle window of each series that those pass over."""
-    origins = windows.origins(VALIDATION, 1)
-    spread = evenly(origins, _VALIDATION_WINDOWS)
-    if windows.split == TimeSplit():  # a run of release 0.1 goes on with the windows that it began with
-        return spread
+def spread_over_series(windows: Windows, origins: Array, count: int) -> Array:
+    """So many, evenly spread, and then the middle window of each series that those pass over."""
+    spread = evenly(origins, count)
     series, firsts, counts = np.unique(windows.series_of(origins), return_index=True, return_counts=True)
     passed_over = ~np.isin(series, windows.series_of(spread))
     return np.union1d(spread, evenly(origins[(firsts + counts // 2)[passed_over]], _VALIDATED_SERIES))
+
+
+def validation_windows(windows: Windows) -> Array:
+    origins = windows.origins(VALIDATION, 1)
+    if windows.split == TimeSplit():  # a run of release 0.1 goes on with the windows that it began with
+        return evenly(origins, _VALIDATION_WINDOWS)
+    return spread_over_series(windows, origins, _VALIDATION_WINDOWS)
+
+
+def _series_scales(windows: Windows, end: int, season: int) -> Array:
+    """What each series' errors are measured against, so that large ones do not drown the rest: MASE's divisor."""
+    series = [windows.panel.target[start:stop] for start, stop in windows.edges[:, [0, end]]]
+    scales = np.array([seasonal_change(each, season) for each in series])
+    for at in np.flatnonzero(np.isnan(scales)):  # it repeats itself exactly, or is very short
+        scales[at] = seasonal_change(series[at], 1)
+    usual = np.nanmedian(scales) if np.isfinite(scales).any() else 1.0
+    return np.where(np.isnan(scales), usual, scales)
+
+
+def _same_inputs(encoding: Encoding, before: Encoding) -> tuple[Variable, ...]:
+    """A saved model keeps the names that it was trained on, which this table may spell differently."""
+    columns = [each for each in encoding.variables if each.name not in CALENDAR_COUNTS]
+    renamed = [dataclasses.replace(now, name=then.name) for now, then in zip(columns, before.variables)]
+    return *renamed, *before.variables[len(columns) :]
 
 
 def _unseen_test_windows(windows: Windows, seen: Record | None) -> Array:
@@ -95,6 +123,25 @@ class Trainer:
         self.test = _unseen_test_windows(windows, checkpointer.checkpoint.states.get(SEEN))
         windows.warn_of_unused(self.training, "too few training rows to learn from")
         self.naive_season = best_season(windows, self.validation)
+        self.scales = _series_scales(windows, TEST, settings.seasons[0]) if settings.seasons else None
+        self.chosen: Trainer | None = None  # for a refit, the trainer whose choices it follows
+
+    def on_all_rows(self) -> Trainer:
+        """One that repeats this one's phases on the whole table, each for as long as validation found best."""
+        panel, before, spans = self.windows.panel, self.windows.encoding, self.windows.edges[:, [0, -1]]
+        task = before.lookback, before.horizon, before.quantiles
+        encoding = fit_encoding(panel, *task, spans, self.settings.allow_negative)
+        # No new calendar input: validation never judged a model that had it.
+        encoding = dataclasses.replace(encoding, variables=_same_inputs(encoding, before))
+        other = copy.copy(self)
+        other.windows, other.chosen = Windows(panel, encoding, self.windows.split, warn=False), self
+        other.training = other.windows.origins(None, 1)
+        if self.scales is not None:
+            other.scales = _series_scales(other.windows, -1, self.settings.seasons[0])
+        return other
+
+    def _phase(self, name: str) -> str:
+        return name if self.chosen is None else f"{REFIT} {name}"
 
     def with_settings(self, settings: Settings) -> Trainer:
         other = copy.copy(self)
@@ -105,7 +152,7 @@ class Trainer:
         """Endless random training batches. Each depends only on the seed, the stream and its number."""
         for number in range(first, 2**62):
             rng = np.random.default_rng([self.settings.seed, stream, number])
-            yield self.windows.training_batch(rng.choice(self.training, self.settings.batch))
+            yield self.windows.training_batch(rng.choice(self.training, self.settings.batch), self.scales)
 
     def test_forecast(self, label: str, model: nn.Module | IntegerModel) -> Array:
         """On the test windows, with progress if they are many."""
@@ -137,12 +184,44 @@ class Trainer:
                 f"Allow more{mend}, or lower --lookback or --hidden."
             )
 
+    def new_model(self) -> TFT:
+        model = self.settings.build(self.windows.encoding).to(self.resources.device)
+        if self.resources.checkpoint_activations:
+            model.checkpoint_activations()
+        return model
+
     def train_float(self, model: TFT) -> History:
-        return self._fit("float", model, self._loss(model), self.settings.steps, self.settings.lr, stream=0)
+        settings, chooser = self.settings, self.chosen or self
+        if settings.steps is None:
+            course = Course.open_ended(settings.lr, len(chooser.training) // settings.batch)
+        else:
+            course = Course.fixed(settings.lr, settings.steps)
+        if settings.seasons:
+            course = course.regularised(len(chooser.training))
+        edges = self.windows.edges.sum(0)
+        more_rows = min(_MOST_REPLAY, float((edges[-1] - edges[0]) / (edges[VALIDATION] - edges[0])))
+        return self._fit("float", model, self._loss(model), course, stream=0, more_rows=more_rows)
+
+    def with_true_bands(
+        self, models: Mapping[str, Model], end: int = TEST
+    ) -> tuple[dict[str, Model], dict[str, Array]]:
+        """Copies whose bands are true on the validation rows, or with an `end` of -1 on the test rows too.
+
+        The factors that stretched them come second. A model of release 0.1 has no headroom for any.
+        """
+        if not self.settings.seasons:
+            return dict(models), {}
+        windows = self.windows
+        origins = windows.origins_within(windows.edges[:, [VALIDATION, end]], 1)
+        origins = spread_over_series(windows, origins, _BAND_WINDOWS)
+        factors = self.checkpointer.ranks.on_first(
+            lambda: {name: band_factors(Plan(m.eval(), **self._limits), windows, origins) for name, m in models.items()}
+        )
+        return {name: stretched(m, factors[name], self.settings.quantiles) for name, m in models.items()}, factors
 
     def calibrated(self, model: TFT) -> Prepared:
         recipe = self.settings.recipe()
-        phase = f"calibrate {self.settings.bits}"
+        phase = self._phase(f"calibrate {self.settings.bits}")
         self.progress(phase, 0, recipe.calibration_batches, "")
         prepared = prepare(model, model.example(), recipe)
         calibrate(prepared, self.batches(1), mpi=self.mpi, **self._limits)
@@ -153,7 +232,9 @@ class Trainer:
         """A copy after the QAT phase's steps. Given a float model, this is the control for those steps."""
         tuned, settings = copy.deepcopy(model), self.settings
         loss = self._loss(tuned, teacher.eval())
-        return tuned, self._fit(phase, tuned, loss, settings.qat_steps, settings.fine_tuning_lr(), stream=2)
+        return tuned, self._fit(
+            phase, tuned, loss, Course.fixed(settings.fine_tuning_lr(), settings.qat_steps), stream=2
+        )
 
     def _loss(self, model: nn.Module, teacher: TFT | None = None) -> Loss:
         quantiles, share = self.settings.quantiles, self.settings.distillation
@@ -171,29 +252,35 @@ class Trainer:
 
         return loss
 
-    def _fit(self, phase: str, model: nn.Module, loss: Loss, steps: int, lr: float, stream: int) -> History:
+    def _fit(
+        self, name: str, model: nn.Module, loss: Loss, course: Course, stream: int, more_rows: float = 1.0
+    ) -> History:
         """Do what the checkpoint has left of a phase, and leave the model at its best."""
-        checkpoint = self.checkpointer.checkpoint
+        checkpoint, phase = self.checkpointer.checkpoint, self._phase(name)
+        if self.chosen is not None:
+            course = course.replayed(checkpoint.history[name].kept_step, more_rows)
         if phase not in checkpoint.history or phase == checkpoint.running:
             with self.checkpointer.phase(phase):
-                self._take_steps(phase, model.train(), loss, steps, lr, stream)
+                self._take_steps(phase, model.train(), loss, course, stream)
         model.load_state_dict(checkpoint.states[phase])
         model.eval()
         return checkpoint.history[phase]
 
-    def _take_steps(self, phase: str, model: nn.Module, loss: Loss, steps: int, lr: float, stream: int) -> None:
-        checkpointer = self.checkpointer
-        optimizer = nn.Adam(model.parameters(), nn.cosine_schedule(lr, steps, warmup=steps // 20), clip_norm=1.0)
-        history = checkpointer.checkpoint.history.setdefault(phase, History())
+    def _take_steps(self, phase: str, model: nn.Module, loss: Loss, course: Course, stream: int) -> None:
+        checkpointer, checkpoint = self.checkpointer, self.checkpointer.checkpoint
+        optimizer = course.optimizer(model)
+        history = checkpoint.history.setdefault(phase, History())
         split = checkpointer.restore(model, optimizer) if history.losses else None
         step = nn.TrainStep(loss, optimizer, mpi=self.mpi, **self._limits | (split._asdict() if split else {}))
-        network, seconds = Plan(model, **self._limits), deque[float](maxlen=_TIMED_STEPS)
-        checks, first = {steps * check // _CHECKS for check in range(_CHECKS + 1)}, len(history.losses)
-        self.progress(phase, 0, steps, "")
-        if not first:
-            self._validate(phase, model, step, network)
-        for done, batch in zip(range(first + 1, 0 if checkpointer.failure else steps + 1), self.batches(stream, first)):
-            start = time.perf_counter()
+        network, seconds, done = Plan(model, **self._limits), deque[float](maxlen=_TIMED_STEPS), len(history.losses)
+        self.progress(phase, 0, course.last, "")
+        if not done:
+            self._keep_if_best(phase, model, step, network)
+        for batch in self.batches(stream, done):
+            if checkpointer.failure or course.is_over(done, history.kept_step):
+                return
+            start, done = time.perf_counter(), done + 1
+            optimizer.weight_decay = course.decay_at(done)
             try:
                 history.losses.append(step(*batch))
             except NotFiniteError as error:
@@ -201,32 +288,61 @@ class Trainer:
                 return
             seconds.append(time.perf_counter() - start)
             history.ms_per_step = 1000 * statistics.median(list(seconds)[1:] or seconds)  # the first one compiles
-            if done in checks:
-                self._validate(phase, model, step, network)
-            latest, best = (history.validation[at] for at in (max(history.validation), history.kept_step))
-            status = f"loss {np.mean(history.losses[-20:]):.4f}, validation {latest:.4f}, best {best:.4f}"
-            self.progress(phase, done, steps, status)
+            if course.averages_at(done):
+                checkpoint.states[_AVERAGE] = averaged(checkpoint.states.get(_AVERAGE, {}), model, done)
+            if done in course.checks or done == course.last:
+                self._keep_if_best(phase, model, step, network)
+            steps = done if course.is_over(done, history.kept_step) else course.last
+            self.progress(phase, done, steps, _status(history))
             checkpointer.after_step(model, step)
 
-    def _validate(self, phase: str, model: nn.Module, step: nn.TrainStep, network: Plan) -> None:
-        """Score the model, and keep it if it is the phase's best."""
+    def _keep_if_best(self, phase: str, model: nn.Module, step: nn.TrainStep, network: Plan) -> None:
+        """Score the model, or its average. A refit has no rows to score on, and keeps the latest."""
         checkpoint, ranks = self.checkpointer.checkpoint, self.checkpointer.ranks
         if ranks.size > 1:  # processors of different kinds round an update differently, and would drift apart
             model.load_state_dict(ranks.on_first(model.state_dict))
             step.optimizer.load_state_dict(ranks.on_first(step.optimizer.state_dict))
+        history, latest = checkpoint.history[phase], model.state_dict()
+        average = ranks.on_first(lambda: checkpoint.states.get(_AVERAGE, {}))
+        done = len(history.losses)
+        if self.chosen is None:
+            with _weights_replaced(model, average):
+                history.validation[done] = self._validation_risk(model, step, network)
+        if not done or self.chosen or history.validation[done] < history.validation[history.kept_step]:
+            history.kept_step, checkpoint.states[phase] = done, latest | average
+
+    def _validation_risk(self, model: nn.Module, step: nn.TrainStep, network: Plan) -> float:
+        ranks, windows = self.checkpointer.ranks, self.windows
         taking_turns = self.resources.max_memory is not None  # the two plans together must stay within it
         if taking_turns:
             step.release()
         model.eval()
         share = np.array_split(self.validation, ranks.size)[ranks.rank]
+        scales = 1.0 if self.scales is None else self.scales[windows.series_of(self.validation), None]
         with np.errstate(all="ignore"):  # a model that is diverging scores NaN, and is not kept
-            forecasts = ranks.gather(self.windows.forecast(network, share) if share.size else None)
-            forecast = np.concatenate([each for each in forecasts if each is not None])
-            risk = float(q_risks(forecast, self.windows.actual(self.validation), self.settings.quantiles).mean())
+            forecasts = ranks.gather(windows.forecast(network, share) if share.size else None)
+            forecast = np.concatenate([each for each in forecasts if each is not None]) / np.expand_dims(scales, -1)
+            risk = float(q_risks(forecast, windows.actual(self.validation) / scales, self.settings.quantiles).mean())
         if taking_turns:
             network.release()
-        history = checkpoint.history[phase]
-        history.validation[done := len(history.losses)] = risk
-        if not done or risk < history.validation[history.kept_step]:
-            history.kept_step, checkpoint.states[phase] = done, model.state_dict()
         model.train()
+        return risk
+
+
+@contextmanager
+def _weights_replaced(model: nn.Module, weights: Mapping[str, Array]) -> Iterator[None]:
+    parameters = model.named_parameters()
+    own = {name: parameters[name].numpy() for name in weights}
+    for name, values in weights.items():
+        parameters[name].assign(values)
+    yield
+    for name, values in own.items():
+        parameters[name].assign(values)
+
+
+def _status(history: History) -> str:
+    status = f"loss {np.mean(history.losses[-20:]):.4f}"
+    if not history.validation:
+        return status
+    latest, best = (history.validation[at] for at in (max(history.validation), history.kept_step))
+    return f"{status}, validation {latest:.4f}, best {best:.4f}"

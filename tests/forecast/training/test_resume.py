@@ -17,7 +17,7 @@ from minqat.io import safetensors
 from minqat.io.files import write_bytes
 from minqat.io.safetensors import checked_bytes, load_tensors
 from minqat.runtime.schedule import Schedule
-from tests.support.runs import TINY, command, finish, launch, outcome, write_table
+from tests.support.runs import TINY, command, finish, launch, outcome, stop, write_table
 
 EVERY_PHASE = TINY | {"bits": "w8a8,w3a8", "float_control": True}
 
@@ -43,20 +43,6 @@ def _stopped(table, tmp_path_factory):
 def stopped(_stopped, tmp_path):
     """A run that was stopped after two steps."""
     return shutil.copytree(_stopped, tmp_path / "stopped")
-
-
-def stop(data, out, phase, step, number=signal.SIGINT, **options):
-    """Send a real signal when the run reports this step. Returns the steps that it took."""
-    taken = []
-
-    def progress(now, done, steps, status):
-        taken.extend([(now, done)] if status else [])
-        if (now, done) == (phase, step):
-            signal.raise_signal(number)
-
-    with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit):
-        mq.forecast.train(data, out=out, progress=progress, **options)
-    return taken
 
 
 def test_a_run_stopped_in_every_phase_ends_with_the_same_bits_and_repeats_no_step(table, tmp_path):
@@ -234,10 +220,10 @@ def test_the_command_saves_and_stops_on_a_signal(table, tmp_path, number):
 def test_version_2_of_the_format(stopped):
     tensors, header = load_tensors(stopped / CHECKPOINT_FILE)
     assert (header.pop("format"), header.pop("version")) == ("minqat checkpoint", 2)
-    assert {name.partition("/")[0] for name in tensors} == {"float", "model", "optimizer", "losses"}
+    assert {name.partition("/")[0] for name in tensors} == {"float", "model", "optimizer", "average", "losses"}
     assert " ".join(header) == (
-        "data columns clock encoding settings history split bits float_control from_run digests checkpoint_every "
-        "machines running splits checksum"
+        "data columns clock encoding settings history split refit_encoding bits float_control from_run digests "
+        "checkpoint_every machines running splits checksum"
     )
     assert " ".join(header["history"]["float"]) == "validation kept_step ms_per_step failure"
 

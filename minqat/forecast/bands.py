@@ -1,0 +1,82 @@
+"""Widen or narrow a model's bands until they cover what they promise, on rows that did not train it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from minqat import nn
+from minqat.core.op import Array
+from minqat.forecast.lags import MixingHead
+from minqat.forecast.split import TEST
+from minqat.forecast.windows import Network, Windows
+
+Model = TypeVar("Model", bound=nn.Module)
+_NARROWEST, _WIDEST = 0.5, 3.0  # of the factors
+_TRUSTED = 100  # samples. Validation rows also chose the model, so few of them are no reason to narrow a band
+_HALVINGS = 12
+
+
+def _centre(quantiles: Sequence[float]) -> Array:
+    """The weights of the quantiles in the median, or in the nearest thing to it."""
+    return np.array([np.interp(0.5, quantiles, one) for one in np.eye(len(quantiles))])
+
+
+def _least_factor(is_enough: Callable[[float], bool], samples: float) -> float:
+    low, high = (_NARROWEST * samples + _TRUSTED) / (samples + _TRUSTED), _WIDEST
+    for _ in range(_HALVINGS):
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if is_enough(middle) else (middle, high)
+    return high
+
+
+def fit_stretch(forecast: Array, actual: Array, quantiles: Sequence[float], samples: float, floor: float) -> Array:
+    """A factor for each quantile's distance from the median. Two that bound a band, as 0.1 and 0.9, share theirs.
+
+    This is split conformal prediction. The values of `actual` are worth so many independent `samples`, and a
+    forecast below `floor` will be raised to it.
+    """
+    measured = ~np.isnan(actual)
+    actual, middle = actual[measured], forecast[measured] @ _centre(quantiles)
+    distances, factors = forecast[measured] - middle[:, None], np.ones(len(quantiles))
+    for at, level in enumerate(quantiles):
+        band = [index for index, other in enumerate(quantiles) if index == at or math.isclose(level + other, 1)]
+        if level == 0.5 or not distances[:, at].any():
+            continue
+        outside = min(level, 1 - level) * len(band)
+        wanted = min(1 - outside / 2, (1 - outside) * (samples + 1) / samples)  # a new one is one of samples + 1
+
+        def is_enough(factor: float, band: list[int] = band, wanted: float = wanted) -> bool:
+            edges = np.maximum(middle[:, None] + factor * distances[:, band], floor)
+            sides = np.sign(np.array(quantiles)[band] - 0.5)
+            return bool(np.mean((sides * (edges - actual[:, None]) >= 0).all(1)) >= wanted)
+
+        factors[at] = factors[band[0]] if band[0] < at else _least_factor(is_enough, samples)
+    return factors
+
+
+def band_factors(network: Network, windows: Windows, origins: Array) -> Array:
+    """`fit_stretch` for a network's forecasts of these windows."""
+    encoding, actual = windows.encoding, windows.actual(origins)
+    rows = len(np.unique((origins[:, None] + np.arange(encoding.horizon))[~np.isnan(actual)]))
+    # Validation rows alone flatter the model that they chose, the more so as a window's errors are alike.
+    only_validation = (origins < windows.edges[windows.series_of(origins), TEST]).all()
+    samples = rows / math.sqrt(encoding.horizon) if only_validation else rows
+    unraised = dataclasses.replace(encoding, non_negative=False)
+    forecast = np.concatenate([unraised.restore(network(*x), *scaling) for x, *scaling in windows.batches(origins)])
+    return fit_stretch(forecast, actual, encoding.quantiles, samples, 0 if encoding.non_negative else -np.inf)
+
+
+def stretched(model: Model, factors: Array | None, quantiles: Sequence[float]) -> Model:
+    """A copy with the factors folded into its head, so that every export of it has them and none pays for them."""
+    if factors is None:
+        return model
+    model = copy.deepcopy(model)
+    (head,) = (part for part in model.named_modules().values() if isinstance(part, MixingHead))
+    head.stretch(_centre(quantiles), factors)
+    return model

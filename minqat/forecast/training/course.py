@@ -1,0 +1,78 @@
+"""How a phase of training goes: its learning rates, when it is validated, when it stops, and its averaged weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from minqat import nn
+from minqat.core.op import Array
+
+_CHECKS = 10  # validations in a phase of a given length
+_AVERAGE_EVERY = 5  # steps
+_LEAST_RATE = 0.05  # of the average, which so comes to span about 100 steps
+_MOST_STEPS = 2000, 10_000  # when validation decides: the limit is one pass over the windows, within these
+_DECAY = 600.0  # ÷ the training windows
+_FADING, _FADED = 250, 0.1  # the step by which the decay has fallen to 1, and where it stops falling
+_MOST_DECAYED = 0.05  # of a weight, in one step
+_WARMUP, _PATIENCE = 20, 100  # steps
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    lr: float
+    steps: int  # in which the learning rate falls to 0
+    warmup: int
+    last: int  # the step after which it stops, at the latest
+    checks: frozenset[int]  # the steps after which it is validated. With none, it keeps its last weights
+    averaged: bool = False  # whether what is validated and kept is a moving average of the weights
+    stops_early: bool = False
+    weight_decay: float = 0.0
+    slowness: float = 1.0  # a refit's steps for each of the course that it repeats
+
+    @staticmethod
+    def fixed(lr: float, steps: int) -> Course:
+        checks = frozenset(steps * check // _CHECKS for check in range(_CHECKS + 1))
+        return Course(lr, steps, steps // 20, steps, checks)
+
+    @staticmethod
+    def open_ended(lr: float, batches: int) -> Course:
+        """A small table is at its best within dozens of steps and a large one after thousands, so checks thin out."""
+        steps = min(max(batches, _MOST_STEPS[0]), _MOST_STEPS[1])
+        checks = (_AVERAGE_EVERY * round(2 * 2 ** (half / 2)) for half in range(2 * steps.bit_length()))
+        return Course(lr, steps, _WARMUP, steps, frozenset({0, steps, *checks}), stops_early=True)
+
+    def replayed(self, kept_step: int, ratio: float) -> Course:
+        """Up to where this one was at its best, but `ratio` times as slowly, and with no rows to validate on."""
+        steps, last = round(self.steps * ratio), round(kept_step * ratio)
+        return Course(
+            self.lr, steps, self.warmup, last, frozenset(), self.averaged, False, self.weight_decay / ratio, ratio
+        )
+
+    def regularised(self, windows: int) -> Course:
+        """With averaged weights, and a decay that holds a small table's model back and leaves a large one's free."""
+        decay = _DECAY / max(windows, _DECAY * self.lr / _MOST_DECAYED)
+        return dataclasses.replace(self, averaged=True, weight_decay=decay)
+
+    def optimizer(self, model: nn.Module) -> nn.Adam:
+        schedule = nn.cosine_schedule(self.lr, self.steps, warmup=self.warmup)
+        return nn.Adam(model.parameters(), schedule, clip_norm=1.0)
+
+    def decay_at(self, step: int) -> float:
+        """Decay bounds the weights. If validation goes on improving there is more to learn, and so it fades."""
+        return min(self.weight_decay, max(_FADED, (_FADING * self.slowness / step) ** 2))
+
+    def is_over(self, done: int, kept_step: int) -> bool:
+        """It stops early once the best step is about half way to this one."""
+        has_waited = done >= max(1.9 * kept_step, kept_step + _PATIENCE)
+        return done >= self.last or (self.stops_early and done in self.checks and has_waited)
+
+    def averages_at(self, done: int) -> bool:
+        return self.averaged and (done % _AVERAGE_EVERY == 0 or done in self.checks or done == self.last)
+
+
+def averaged(average: Mapping[str, Array], model: nn.Module, done: int) -> dict[str, Array]:
+    """The next moving average of the weights. It gains most of what a falling learning rate would, at any step."""
+    rate = min(1.0, max(_LEAST_RATE, 5 / (done / _AVERAGE_EVERY + 4)))
+    weights = {name: parameter.numpy() for name, parameter in model.named_parameters().items()}
+    return {name: now + (1 - rate) * (average.get(name, now) - now) for name, now in weights.items()}
