@@ -13,6 +13,7 @@ import numpy as np
 from minqat import nn
 from minqat.core.op import Array
 from minqat.forecast.lags import MixingHead
+from minqat.forecast.scores import central
 from minqat.forecast.split import TEST
 from minqat.forecast.windows import Network, Windows
 
@@ -61,15 +62,23 @@ def fit_stretch(forecast: Array, actual: Array, quantiles: Sequence[float], samp
 
 
 def band_factors(network: Network, windows: Windows, origins: Array) -> Array:
-    """`fit_stretch` for a network's forecasts of these windows."""
+    """`fit_stretch` for a network's forecasts of these windows, and last a shift, in deviations of a lookback.
+
+    It is 0 unless all quantiles lie on one side of the median. The nearest then has nothing to be stretched from.
+    """
     encoding, actual = windows.encoding, windows.actual(origins)
     rows = len(np.unique((origins[:, None] + np.arange(encoding.horizon))[~np.isnan(actual)]))
     # Validation rows alone flatter the model that they chose, the more so as a window's errors are alike.
     only_validation = (origins < windows.edges[windows.series_of(origins), TEST]).all()
     samples = rows / math.sqrt(encoding.horizon) if only_validation else rows
     unraised = dataclasses.replace(encoding, non_negative=False)
-    forecast = np.concatenate([unraised.restore(network(*x), *scaling) for x, *scaling in windows.batches(origins)])
-    return fit_stretch(forecast, actual, encoding.quantiles, samples, 0 if encoding.non_negative else -np.inf)
+    parts = [(unraised.restore(network(*x), level, spread), spread) for x, level, spread in windows.batches(origins)]
+    (forecast, spread), levels, shift = map(np.concatenate, zip(*parts)), encoding.quantiles, 0.0
+    if not levels[0] <= 0.5 <= levels[-1] and (valid := ~np.isnan(actual) & (spread > 0)).any():
+        errors = (actual - forecast[..., (nearest := central(levels))]) / np.where(spread > 0, spread, 1)
+        shift = float(np.quantile(errors[valid], levels[nearest]))
+    forecast += shift * spread[..., None]
+    return np.append(fit_stretch(forecast, actual, levels, samples, 0 if encoding.non_negative else -np.inf), shift)
 
 
 def stretched(model: Model, factors: Array | None, quantiles: Sequence[float]) -> Model:
@@ -78,5 +87,5 @@ def stretched(model: Model, factors: Array | None, quantiles: Sequence[float]) -
         return model
     model = copy.deepcopy(model)
     (head,) = (part for part in model.named_modules().values() if isinstance(part, MixingHead))
-    head.stretch(_centre(quantiles), factors)
+    head.stretch(_centre(quantiles), factors[:-1], factors[-1])
     return model

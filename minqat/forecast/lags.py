@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -66,9 +67,10 @@ class Lags(nn.Module):
         terms = nn.concat([rivals - naive, naive, repeated(nn.concat(summaries), self.horizon)])
         return Lagged(changes, nn.concat([naive, *others]), terms)
 
-    def usual_mix(self, quantiles: int) -> Array:
+    def usual_mix(self, quantiles: Sequence[float]) -> Array:
         """(1 + terms, quantiles): a constant and a mix that forecast much as exponential smoothing does."""
-        mix, sides = np.zeros((1 + self.terms, quantiles)), np.linspace(-1, 1, quantiles) * (quantiles > 1)
+        mix, normal = np.zeros((1 + self.terms, len(quantiles))), NormalDist().inv_cdf
+        sides = np.array([normal(level) / normal(0.9) for level in quantiles])
         count, is_seasonal = len(self.lag_names), self.seasons[0] > 1
         mix[1:count] = is_seasonal / count  # the mean of the lags
         mix[count + 2] = (is_seasonal and self.cycles > 1) / count  # with the mean season moved to the recent level
@@ -99,10 +101,11 @@ class MixingHead(nn.Module):
         with setting(scope="output"):
             return naive + change
 
-    def stretch(self, centre: Array, factors: Array) -> None:
-        """Move each quantile to `factors` times its distance from a mean of them all, whose weights are `centre`."""
+    def stretch(self, centre: Array, factors: Array, shift: float) -> None:
+        """Move each quantile to `factors` times its distance from a mean with the weights `centre`, and by `shift`."""
         for tensor, offset in ((self.weight, 0), (self.bias, self.usual.numpy())):
             values = (tensor.numpy().astype(np.float64) + offset).reshape(*self.shape, -1)
             middle = np.cumsum(centre[:, None] * values, 1)[:, -1:]  # in order, for the same bits on any machine
             stretched = middle + factors[:, None] * (values - middle)
+            stretched[0] += shift if tensor is self.bias else 0
             tensor.assign((stretched.reshape(tensor.shape) - offset).astype(np.float32))

@@ -50,7 +50,7 @@ def _fit_variable(panel: Panel, name: str, kind: Kind, training: Array) -> Varia
 
 
 def _flat_spread(series: Sequence[Array], lookback: int, horizon: int) -> FlatSpread:
-    """How far the target moves after a flat lookback. If it has none, how much a usual lookback varies."""
+    """How far the target moves after a flat lookback. If it never did, how much a usual lookback varies."""
     series = [each[~np.isnan(each)] for each in series]
     target, ends = np.concatenate(series), np.cumsum([len(each) for each in series])
     origins = np.concatenate(
@@ -60,9 +60,8 @@ def _flat_spread(series: Sequence[Array], lookback: int, horizon: int) -> FlatSp
         return FlatSpread(0.0)
     moves = np.concatenate([[0], np.cumsum(~is_flat(target[1:], np.abs(np.diff(target))))])  # up to each row
     count = _SAMPLED_VALUES // (lookback + horizon)
-    if (flat := origins[moves[origins - 1] == moves[origins - lookback]]).size:
-        if not (moving := evenly(flat[moves[flat + horizon - 1] > moves[flat - 1]], count)).size:
-            return FlatSpread(0.0)
+    flat = origins[moves[origins - 1] == moves[origins - lookback]]
+    if (moving := evenly(flat[moves[flat + horizon - 1] > moves[flat - 1]], count)).size:
         levels = target[moving - 1]
         sizes = np.abs(target[moving[:, None] + np.arange(horizon)] - levels[:, None]).max(1)
     else:
@@ -81,8 +80,11 @@ def _flat_spread(series: Sequence[Array], lookback: int, horizon: int) -> FlatSp
 def warn_of_inputs(panel: Panel, encoding: Encoding, spans: Array) -> None:
     for variable in encoding.variables:
         if variable.constant or len(variable.categories or ()) == 1:
-            message = "Input %r is constant in the training rows, so the model cannot learn what it does."
+            message = "Input %r is constant in the training rows, so a model cannot learn from them what it does."
             log.warning(message, variable.name)
+    if encoding.non_negative and (panel.target < 0).any():
+        message = "Column %r goes below 0 only after the training rows, so forecasts stop at 0. See --allow-negative."
+        log.warning(message, panel.columns.target)
     training = np.concatenate([np.arange(start, stop) for start, stop in spans])
     _warn_of_leak(panel, training[:: len(training) // 20_000 + 1])
 

@@ -146,7 +146,7 @@ class Settings:
             kind, _, sort = name.partition("_")
             counts = [len(variable.categories or ()) for variable in members]
             sizes.update({f"{kind}_reals": len(members)} if sort == "real" else {f"{kind}_categories": counts})
-        sizes.update(hidden=self.hidden, heads=self.heads, quantiles=len(self.quantiles))
+        sizes.update(hidden=self.hidden, heads=self.heads, quantiles=self.quantiles)
         with seeded(self.seed):
             model = TFT(self.lookback, self.horizon, dropout=self.dropout, seasons=self.seasons, **sizes)
         for kind in KINDS:

@@ -109,7 +109,8 @@ class TFT(nn.Module):
 
     Static inputs are constant in a series, known ones cover the lookback and the horizon, and observed ones
     only the lookback. The first observed real is the target. `*_categories` give each column's count.
-    With `seasons`, in steps, it also reads the target's lags, and forecasts by mixing them.
+    With `seasons`, in steps, it also reads the target's lags, and forecasts by mixing them. It then starts best if
+    `quantiles` are the levels themselves. A count stands for levels spread evenly from 0.1 to 0.9.
     """
 
     def __init__(
@@ -125,10 +126,12 @@ class TFT(nn.Module):
         observed_categories: Sequence[int] = (),
         hidden: int = 32,
         heads: int = 4,
-        quantiles: int = 3,
+        quantiles: int | Sequence[float] = 3,
         dropout: float = 0.1,
         seasons: Sequence[int] = (),
     ) -> None:
+        levels = quantiles if isinstance(quantiles, Sequence) else None
+        quantiles = len(quantiles) if isinstance(quantiles, Sequence) else quantiles
         require_positive(
             lookback=lookback, horizon=horizon, observed_reals=observed_reals, hidden=hidden, quantiles=quantiles
         )
@@ -168,9 +171,12 @@ class TFT(nn.Module):
         self.after_attention = GatedSkip(hidden, hidden, dropout)
         self.feed_forward = GatedResidual(hidden, dropout)
         self.after_feed_forward = GatedSkip(hidden, hidden, 0)
-        self.head = (
-            nn.Linear(hidden, quantiles) if self.lags is None else MixingHead(hidden, self.lags.usual_mix(quantiles))
-        )
+        self.head: nn.Module
+        if self.lags is None:
+            self.head = nn.Linear(hidden, quantiles)
+        else:
+            spread_evenly = np.linspace(0.1, 0.9, quantiles).tolist() if quantiles > 1 else [0.5]
+            self.head = MixingHead(hidden, self.lags.usual_mix(levels or spread_evenly))
 
     def checkpoint_activations(self) -> None:
         """Keep for the backward pass only what passes between blocks."""

@@ -76,7 +76,7 @@ class Limits:
         messages = {
             "ceiling": f"the forecast saturates. The model gives only {self.lowest:.1f} to {self.highest:+.1f} "
             "deviations from a lookback's mean",
-            "stuck": "the lookback is constant, so the forecast is too. The model has not learned how one moves again",
+            "stuck": "the lookback is constant, so the forecast is too. The model has not learned how one moves",
             "negative": "the lookback goes below 0, but the forecast cannot, since the training rows never did. To let "
             "it, train with --allow-negative",
         }

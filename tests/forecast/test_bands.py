@@ -41,7 +41,9 @@ def test_stretching_the_head_stretches_a_copys_forecast(levels, centre):
     x, by = ACTUAL[:8].T[..., None].astype(np.float32), np.linspace(0.7, 2, len(levels))
     before = model(x).numpy()
     middle = (before @ centre)[..., None]
-    assert_allclose(stretched(model, by, levels)(x).numpy(), middle + by * (before - middle), atol=1e-5)
+    assert_allclose(
+        stretched(model, np.append(by, 4), levels)(x).numpy(), middle + by * (before - middle) + 4, atol=1e-5
+    )
     assert_array_equal(model(x).numpy(), before)
 
 
@@ -52,3 +54,13 @@ def test_the_saved_integer_model_covers_the_test_rows_though_it_has_hardly_train
     run = mq.forecast.train({"y": y}, "y", quantiles="0.3,0.5,0.7", **sizes)  # it starts with a band of about 55%
     assert run.metrics["coverage"] == pytest.approx({"float": 0.42, "ptq": 0.42, "qat": 0.42}, abs=0.05)
     assert mq.forecast.evaluate(run.model, {"y": y})["coverage"]["model"] == run.metrics["coverage"]["qat"]
+
+
+@pytest.mark.parametrize("levels", [(0.9,), (0.5, 0.9, 0.95), (0.05, 0.2)])
+def test_any_set_of_quantiles_is_true(levels):
+    y = np.sin(np.arange(6000) * np.pi / 2) * 9 + np.random.default_rng(0).normal(size=6000)
+    sizes = {"lookback": 8, "horizon": 2, "hidden": 4, "heads": 1, "steps": 1, "qat_steps": 0, "device": "numpy"}
+    model = mq.forecast.train({"y": y}, "y", quantiles=levels, **sizes).model
+    windows = np.lib.stride_tricks.sliding_window_view(y[4800:], 10)
+    below = (windows[:, 8:, None] <= model.forecast({"y": windows[:, :8]})).mean((0, 1))
+    assert_allclose(below, levels, atol=0.04)

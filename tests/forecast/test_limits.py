@@ -79,6 +79,13 @@ def test_no_forecast_is_negative_and_a_negative_lookback_is_named(model, caplog)
     assert "the lookback goes below 0" in caplog.text
 
 
+def test_train_says_when_only_later_rows_are_negative_or_a_gap_leaves_none_to_validate(caplog):
+    falling = np.where((np.arange(300) < 205) | (np.arange(300) > 245), np.linspace(100, -20, 300), np.nan)
+    with pytest.raises(mq.MinqatError, match="missing in all 30 validation rows"):
+        train({"y": falling}, "y", **SIZES)
+    assert "'y' goes below 0 only after the training rows" in caplog.text
+
+
 def test_a_flag_allows_negative_forecasts_without_training_again(folder):
     run = train(shop("a"), from_run=folder, allow_negative=True, device="numpy")
     assert forecast(run.model, np.tile(WEEK, 4) - 8)[-1, 1] == pytest.approx(-5, abs=0.3)
@@ -95,7 +102,8 @@ def test_an_input_that_was_constant_changes_nothing_and_is_named_when_it_moves(m
     "values, expected",
     [
         (np.tile([0.0] * 6 + [40, 50], 9), FlatSpread(50)),  # how far it moves after a flat lookback
-        (np.r_[1, 2, 3, [7.0] * 30], FlatSpread(0)),  # which it never did
+        (np.full(30, 7.0), FlatSpread(0)),
+        (np.r_[np.tile([1.0, 5], 30), [3] * 9], FlatSpread(2)),  # one that never moved again tells nothing
         (np.tile([1.0, 5], 30), FlatSpread(2)),  # with no flat lookback, the usual spread
     ],
 )

@@ -95,6 +95,7 @@ def _unseen_test_windows(windows: Windows, seen: Record | None) -> Array:
         )
     if skipped := int((spans[:, 0] - windows.edges[:, TEST]).sum()):
         log.warning("%d test rows trained or chose the float model, and are not scored.", skipped)
+        log.warning("It has seen this table's validation rows too, so its bands may be too narrow.")
     return origins
 
 
@@ -114,6 +115,14 @@ class Trainer:
         self.training = windows.origins(TRAINING, 1)
         self.validation = validation_windows(windows)
         if not (self.training.size and self.validation.size and windows.origins(TEST, settings.horizon).size):
+            for part, name in ((VALIDATION, "validation"), (TEST, "test")) if self.training.size else ():
+                rows = np.concatenate(
+                    [windows.panel.target[start:stop] for start, stop in windows.edges[:, part : part + 2]]
+                )
+                if rows.size and np.isnan(rows).all():
+                    raise MinqatError(
+                        f"The target is missing in all {rows.size} {name} rows. Cut the table at that gap."
+                    )
             needed = max(-(-(settings.lookback + settings.horizon) * 10 // 7), settings.lookback + 3 * settings.horizon)
             raise MinqatError(
                 f"Too few rows: a lookback of {settings.lookback} and a horizon of {settings.horizon} need a series of "
