@@ -111,6 +111,12 @@ def test_validation_decides_when_training_ends(best, stop):
     assert next(done for done in range(best, 9999) if course.is_over(done, best)) == stop
 
 
+def test_the_untrained_model_is_kept_only_if_it_wins_clearly():
+    open_ended, fixed = Course.open_ended(0.01, 1), Course.fixed(0.01, 50)
+    assert [open_ended.is_best(risk, 0, 1) for risk in (1.2, 1.3, np.nan)] == [True, False, False]
+    assert not open_ended.is_best(1.01, 40, 1) and not fixed.is_best(1.01, 0, 1)
+
+
 def test_a_large_table_gets_more_steps_and_a_small_one_more_decay():
     assert [Course.open_ended(0.01, batches).last for batches in (1, 5000, 10**6)] == [2000, 5000, 10_000]
     assert [Course.fixed(0.005, 9).regularised(windows).weight_decay for windows in (1, 600, 60_000)] == [10, 1, 0.01]

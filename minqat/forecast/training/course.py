@@ -15,6 +15,7 @@ _MOST_STEPS = 2000, 10_000  # when validation decides: the limit is one pass ove
 _DECAY = 600.0  # ÷ the training windows
 _FADING, _FADED = 250, 0.1  # the step by which the decay has fallen to 1, and where it stops falling
 _MOST_DECAYED = 0.05  # of a weight, in one step
+_UNTRAINED_HANDICAP = 1.25
 _WARMUP, _PATIENCE = 20, 100  # steps
 
 
@@ -39,7 +40,7 @@ class Course:
     def open_ended(lr: float, batches: int) -> Course:
         """A small table is at its best within dozens of steps and a large one after thousands, so checks thin out."""
         steps = min(max(batches, _MOST_STEPS[0]), _MOST_STEPS[1])
-        checks = (_AVERAGE_EVERY * round(2 * 2 ** (half / 2)) for half in range(2 * steps.bit_length()))
+        checks = (_AVERAGE_EVERY * round(8 * 2 ** (half / 2)) for half in range(2 * steps.bit_length()))
         return Course(lr, steps, _WARMUP, steps, frozenset({0, steps, *checks}), stops_early=True)
 
     def replayed(self, kept_step: int, ratio: float) -> Course:
@@ -66,6 +67,10 @@ class Course:
         """It stops early once the best step is about half way to this one."""
         has_waited = done >= max(1.9 * kept_step, kept_step + _PATIENCE)
         return done >= self.last or (self.stops_early and done in self.checks and has_waited)
+
+    def is_best(self, risk: float, kept_step: int, kept_risk: float) -> bool:
+        """A few validation rows often favour the untrained model by chance, so it has to win clearly."""
+        return risk < kept_risk * (_UNTRAINED_HANDICAP if self.stops_early and not kept_step else 1)
 
     def averages_at(self, done: int) -> bool:
         return self.averaged and (done % _AVERAGE_EVERY == 0 or done in self.checks or done == self.last)

@@ -284,7 +284,7 @@ class Trainer:
         network, seconds, done = Plan(model, **self._limits), deque[float](maxlen=_TIMED_STEPS), len(history.losses)
         self.progress(phase, 0, course.last, "")
         if not done:
-            self._keep_if_best(phase, model, step, network)
+            self._keep_if_best(phase, course, model, step, network)
         for batch in self.batches(stream, done):
             if checkpointer.failure or course.is_over(done, history.kept_step):
                 return
@@ -300,12 +300,12 @@ class Trainer:
             if course.averages_at(done):
                 checkpoint.states[_AVERAGE] = averaged(checkpoint.states.get(_AVERAGE, {}), model, done)
             if done in course.checks or done == course.last:
-                self._keep_if_best(phase, model, step, network)
+                self._keep_if_best(phase, course, model, step, network)
             steps = done if course.is_over(done, history.kept_step) else course.last
             self.progress(phase, done, steps, _status(history))
             checkpointer.after_step(model, step)
 
-    def _keep_if_best(self, phase: str, model: nn.Module, step: nn.TrainStep, network: Plan) -> None:
+    def _keep_if_best(self, phase: str, course: Course, model: nn.Module, step: nn.TrainStep, network: Plan) -> None:
         """Score the model, or its average. A refit has no rows to score on, and keeps the latest."""
         checkpoint, ranks = self.checkpointer.checkpoint, self.checkpointer.ranks
         if ranks.size > 1:  # processors of different kinds round an update differently, and would drift apart
@@ -317,8 +317,11 @@ class Trainer:
         if self.chosen is None:
             with _weights_replaced(model, average):
                 history.validation[done] = self._validation_risk(model, step, network)
-        if not done or self.chosen or history.validation[done] < history.validation[history.kept_step]:
-            history.kept_step, checkpoint.states[phase] = done, latest | average
+            if done and not course.is_best(
+                history.validation[done], history.kept_step, history.validation[history.kept_step]
+            ):
+                return
+        history.kept_step, checkpoint.states[phase] = done, latest | average
 
     def _validation_risk(self, model: nn.Module, step: nn.TrainStep, network: Plan) -> float:
         ranks, windows = self.checkpointer.ranks, self.windows
