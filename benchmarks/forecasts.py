@@ -18,8 +18,7 @@ import pandas as pd
 
 import minqat as mq
 from benchmarks import forecast_peers as peers
-
-SEEDS = 0, 1, 2
+from benchmarks.accuracy import SEEDS, spread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,10 +127,15 @@ def result(name: str, data: Path, runs: Path, seed: int | None) -> dict:
     return json.loads(file.read_text())
 
 
+def mean_and_range(values: list[float], style: str) -> str:
+    return spread(np.array(values), style) if len(values) > 1 else f"{values[0]:{style}}"
+
+
 def main(data: str, runs: str, *names: str) -> None:
     Path(runs).mkdir(exist_ok=True)
     with ProcessPoolExecutor() as pool:
-        jobs = {n: [pool.submit(result, n, Path(data), Path(runs), s) for s in (*SEEDS, None)] for n in names or TASKS}
+        wanted = {name: (*(SEEDS if name in MAIN else SEEDS[:1]), None) for name in names or TASKS}
+        jobs = {n: [pool.submit(result, n, Path(data), Path(runs), s) for s in seeds] for n, seeds in wanted.items()}
         results = {name: [job.result() for job in each] for name, each in jobs.items()}
     print(
         "| Table | Score | Seasonal naive | ETS or MSTL | LightGBM | minqat | ÷ the best peer | Its 80% band covers |"
@@ -143,9 +147,9 @@ def main(data: str, runs: str, *names: str) -> None:
         ratios[name], coverages[name] = np.mean(scores) / min(theirs.values()), np.mean(covered)
         cells = [
             *(f"{score:#.3g}" for score in theirs.values()),
-            f"{np.mean(scores):#.3g} ({min(scores):#.3g} to {max(scores):#.3g})",
+            mean_and_range(scores, "#.3g"),
             f"{ratios[name]:.2f}",
-            f"{coverages[name]:.0%} ({min(covered):.0%} to {max(covered):.0%})",
+            mean_and_range(covered, ".0%"),
         ]
         print(f"| {name} | {TASKS[name].score} | {' | '.join(cells)} |")
     for group in ([n for n in results if n in MAIN], [n for n in results if n not in MAIN]):
