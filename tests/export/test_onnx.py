@@ -99,7 +99,7 @@ def test_the_graph_is_standard_with_a_free_batch_and_every_rounding_site(tmp_pat
     for layer in model.network.layers:
         assert rounded[layer.name] >= sites.get(layer.op, len(layer.grids)), layer.name
     assert [node.op_type for node in graph.node].count("Scan") == 2
-    assert {tensor.data_type for tensor in graph.initializer} >= {onnx.TensorProto.INT4, onnx.TensorProto.INT8}
+    assert {tensor.data_type for tensor in graph.initializer} >= {onnx.TensorProto.INT4, onnx.TensorProto.UINT8}
 
 
 def test_a_users_names_may_be_anything(tmp_path):

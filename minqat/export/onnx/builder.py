@@ -90,7 +90,12 @@ class Builder:
         zero = np.zeros(scale.shape, np.int64) if zero is None else zero
         bits = bits or next(size for size in _TYPES if size >= max(signed_bits(codes), signed_bits(zero)))
         scale = np.clip(scale, np.finfo(np.float32).tiny, np.finfo(np.float32).max)
-        inputs = self._codes(codes, bits), self.constant(scale), self._codes(zero, bits)
+        if bits == 8 and np.abs(codes).max() > 64:
+            # Without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in 16 bits, and they would saturate.
+            stored = [self.constant(each.astype(np.int64) + 128, np.uint8) for each in (codes, zero)]
+        else:
+            stored = [self._codes(each, bits) for each in (codes, zero)]
+        inputs = stored[0], self.constant(scale), stored[1]
         return self("DequantizeLinear", *inputs, **({"axis": axis} if scale.ndim else {}))
 
     def rounded(self, x: str, grid: QParams, rank: int = 2) -> str:
