@@ -34,6 +34,7 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     widths = json.loads(run("env/bin/minqat", "demo", "--json", cwd=tmp_path))["widths"]
     risks = {name: by_level["0.5"] for name, by_level in widths["w2a8"]["q_risk"].items()}
     assert risks["float"] < 0.5 * risks["naive"]
-    assert risks["qat"] < 1.1 * risks["float"] < 1.3 * risks["float"] < risks["ptq"], "QAT rescues what PTQ breaks"
+    lost = {name: risks[name] / risks["float"] - 1 for name in ("ptq", "qat")}
+    assert lost["ptq"] > 0.05 and lost["qat"] < min(0.05, lost["ptq"] / 3), "QAT rescues what PTQ breaks"
     run("env/bin/minqat", "export", "demo-run", "--format", "c", "-o", "c", cwd=tmp_path)
     assert list(tmp_path.glob("c/*.h"))

@@ -42,7 +42,9 @@ def fit_stretch(forecast: Array, actual: Array, quantiles: Sequence[float], samp
     This is split conformal prediction. The values of `actual` are worth so many independent `samples`, and a
     forecast below `floor` will be raised to it.
     """
-    measured = ~np.isnan(actual)
+    measured, widths = ~np.isnan(actual), np.ptp(forecast, axis=-1) + np.finfo(float).tiny
+    # Any band covers the zeros of a shop that is known to be shut. They are no reason to narrow its open hours'.
+    weights = np.where(actual == floor, np.minimum(1, widths / widths.mean(-1, keepdims=True)), 1)[measured]
     actual, middle = actual[measured], forecast[measured] @ _centre(quantiles)
     distances, factors = forecast[measured] - middle[:, None], np.ones(len(quantiles))
     for at, level in enumerate(quantiles):
@@ -55,7 +57,7 @@ def fit_stretch(forecast: Array, actual: Array, quantiles: Sequence[float], samp
         def is_enough(factor: float, band: list[int] = band, wanted: float = wanted) -> bool:
             edges = np.maximum(middle[:, None] + factor * distances[:, band], floor)
             sides = np.sign(np.array(quantiles)[band] - 0.5)
-            return bool(np.mean((sides * (edges - actual[:, None]) >= 0).all(1)) >= wanted)
+            return bool(np.average((sides * (edges - actual[:, None]) >= 0).all(1), weights=weights) >= wanted)
 
         factors[at] = factors[band[0]] if band[0] < at else _least_factor(is_enough, samples)
     return factors

@@ -68,7 +68,7 @@ def _flat_spread(series: Sequence[Array], lookback: int, horizon: int) -> FlatSp
         levels, sizes = (
             each[:, 0] for each in moments(target[evenly(origins, count)[:, None] - np.arange(lookback) - 1])
         )
-    if not (usable := (sizes > 0) & np.isfinite(sizes)).any():
+    if not (usable := ~is_flat(levels, sizes) & np.isfinite(sizes)).any():
         return FlatSpread(0.0)
     levels, sizes = np.abs(levels[usable]), sizes[usable]
     # Among series of many sizes, a share of the level is the steadier measure.

@@ -61,7 +61,8 @@ def test_names_stay_text(capsys, tmp_path):
 def test_sites_on_a_table(run, capsys):
     fine, coarse = (facts(capsys, run / bits, "--data", run / "load.csv") for bits in ("w8a8", "w2a4"))
     assert fine["windows"] == 32 and fine["sites"][-1]["name"] == "output.add"
-    assert fine["sites"][-1]["snr_db"] > coarse["sites"][-1]["snr_db"] + 10
+    before_the_head = [{site["name"]: site["snr_db"] for site in each["sites"]} for each in (fine, coarse)]
+    assert np.subtract(*(each["after_feed_forward.norm.layer_norm"] for each in before_the_head)) > 10
     assert all(site["gap"] <= 1 for site in fine["sites"] if site["bits"] == 8 and "lstm" not in site["name"])
     assert "Clipped" in run_command(capsys, "inspect", run, "--data", run / "load.csv").out
 

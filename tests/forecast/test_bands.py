@@ -64,3 +64,9 @@ def test_any_set_of_quantiles_is_true(levels):
     windows = np.lib.stride_tricks.sliding_window_view(y[4800:], 10)
     below = (windows[:, 8:, None] <= model.forecast({"y": windows[:, :8]})).mean((0, 1))
     assert_allclose(below, levels, atol=0.04)
+
+
+def test_hours_that_are_surely_zero_do_not_narrow_the_band_of_the_others():
+    is_open = np.arange(5) < 2
+    forecast = np.where(is_open[:, None], 50 + NORMAL, NORMAL / 1000) * np.ones((4000, 1, 1))
+    assert fit_stretch(forecast, (50 + ACTUAL) * is_open, LEVELS, 1e6, 0)[0] == pytest.approx(1, 0.03)

@@ -61,6 +61,8 @@ CHANGES = {
     "calibration_batches": (1, {}),
     "update_every": (2, {}),
     "freeze_after": (0, {}),
+    "headroom": (2.0, {}),
+    "min_reach": (50.0, {}),
     "ema_decay": (0.5, {}),
     "percentile": (90, {"observer": "percentile"}),
     "deviations": (1, {"observer": "mean_std"}),

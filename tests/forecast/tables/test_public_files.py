@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from minqat.forecast.scaling import fit_encoding
+from minqat.forecast.scaling import fit_encoding, warn_of_inputs
 from minqat.forecast.split import TEST, TimeSplit
 from minqat.forecast.windows import Windows
 from tests.support.paths import ROOT
@@ -45,6 +45,7 @@ def test_a_file_is_read_as_it_stands(name):
 def test_the_bike_rows_give_144_test_windows_and_the_published_naive_score(caplog):
     panel = read(DATA / "hour.csv", "cnt", known="temp,casual,registered")
     windows = Windows(panel, fit_encoding(panel, 168, 24, (0.5,), TimeSplit().training(panel)), TimeSplit())
+    warn_of_inputs(panel, windows.encoding, TimeSplit().training(panel))
     assert "reproduce the target: 'casual', 'registered'." in caplog.text
     origins = windows.origins(TEST, 24)
     actual = windows.actual(origins)
