@@ -185,8 +185,9 @@ def test_an_unseen_category_counts_as_the_commonest(run, caplog):
 
 def test_a_saturated_input_is_named(run, caplog):
     table = shops()
-    evaluate(run.model, table)
-    assert not caplog.messages
+    evaluate(run.model, table, all_rows=True)
+    assert ["has seen the rows" in message for message in caplog.messages] == [True]
+    caplog.clear()
     predict(run.model, blanked(table) | {"heat": table["heat"] + 1000})
     assert caplog.messages == ["100% of column 'heat' is beyond the range seen in training, and saturates."]
 
