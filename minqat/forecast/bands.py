@@ -14,7 +14,6 @@ from minqat import nn
 from minqat.core.op import Array
 from minqat.forecast.lags import MixingHead
 from minqat.forecast.scores import central
-from minqat.forecast.split import TEST
 from minqat.forecast.windows import Network, Windows
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,16 +62,14 @@ def fit_stretch(forecast: Array, actual: Array, quantiles: Sequence[float], samp
     return factors
 
 
-def band_factors(network: Network, windows: Windows, origins: Array) -> Array:
+def band_factors(network: Network, windows: Windows, origins: Array, chose_it: bool) -> Array:
     """`fit_stretch` for a network's forecasts of these windows, and last a shift, in deviations of a lookback.
 
     It is 0 unless all quantiles lie on one side of the median. The nearest then has nothing to be stretched from.
     """
     encoding, actual = windows.encoding, windows.actual(origins)
-    rows = len(np.unique((origins[:, None] + np.arange(encoding.horizon))[~np.isnan(actual)]))
-    # Validation rows alone flatter the model that they chose, the more so as a window's errors are alike.
-    only_validation = (origins < windows.edges[windows.series_of(origins), TEST]).all()
-    samples = rows / math.sqrt(encoding.horizon) if only_validation else rows
+    # Windows flatter the model if they all helped to choose it, the more so as a window's errors are alike.
+    samples = windows.rows_in(origins) / (math.sqrt(encoding.horizon) if chose_it else 1)
     unraised = dataclasses.replace(encoding, non_negative=False)
     parts = [(unraised.restore(network(*x), level, spread), spread) for x, level, spread in windows.batches(origins)]
     (forecast, spread), levels, shift = map(np.concatenate, zip(*parts)), encoding.quantiles, 0.0

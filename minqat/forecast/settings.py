@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from minqat.core.errors import MinqatError, require_positive
+from minqat.forecast.lags import is_smoothed
 from minqat.forecast.tables.columns import as_tuple
 from minqat.forecast.tft import TFT
 from minqat.integer.encoding import KINDS, Encoding
@@ -131,9 +132,12 @@ class Settings:
     def _room_for_peaks(self) -> dict[str, dict[str, Any]]:
         """No value of a lookback is more than √lookback deviations from its mean, nor √2 times that from another."""
         furthest, roomy = min(math.sqrt(self.lookback), 2 * _REACH), {"observer": "min_max", "headroom": _HEADROOM}
+        lags = {"observer": "min_max", "min_reach": math.sqrt(2) * furthest}
+        if is_smoothed(self.lookback, self.horizon, self.seasons):  # a slope carries its forecast beyond the lookback
+            lags = roomy | {"min_reach": 2 * _REACH, "weight_bits": max(8, self._widths()[0]), "weight_learned": False}
         return {
             "input": {"observer": "min_max", "min_reach": furthest},
-            "lags": {"observer": "min_max", "min_reach": math.sqrt(2) * furthest},
+            "lags": lags,
             # Wider than the output, where saturation can be seen. Stretching the bands moves the weights.
             "head": roomy | {"headroom": 2 * _HEADROOM, "min_reach": 2 * _REACH, "weight_learned": False},
             "output": roomy | {"min_reach": _REACH},

@@ -103,6 +103,10 @@ class Windows:
         latest[panel.edges[:-1]] = panel.edges[:-1]  # no series borrows from the one before it
         return np.where(missing, 0, values)[np.maximum.accumulate(latest)]
 
+    def filled_targets(self, end: int) -> list[Array]:
+        """Each series' target, with no gaps, up to an edge of the split."""
+        return [self._target[start:stop] for start, stop in self.edges[:, [0, end]]]
+
     def origins(self, part: int | None, stride: int) -> Array:
         """Windows whose horizon lies within one part of the split, or anywhere, and holds a measured target."""
         return self.origins_within(self.edges[:, [0, -1] if part is None else [part, part + 1]], stride)
@@ -157,6 +161,10 @@ class Windows:
     def actual(self, origins: Array) -> Array:
         """What happened over each horizon, with NaN where it was not measured."""
         return self.panel.target[origins[:, None] + self._ahead]
+
+    def rows_in(self, origins: Array) -> int:
+        """The measured rows in these windows' horizons, each counted once."""
+        return len(np.unique((origins[:, None] + self._ahead)[~np.isnan(self.actual(origins))]))
 
     def training_batch(self, origins: Array, scales: Array | None = None) -> tuple[Array, ...]:
         """The inputs, the scaled targets, and weights that make a mean over all a mean over the valid ones.

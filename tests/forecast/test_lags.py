@@ -113,18 +113,19 @@ def test_validation_decides_when_training_ends(best, stop):
 
 def test_the_untrained_model_is_kept_only_if_it_wins_clearly():
     open_ended, fixed = Course.open_ended(0.01, 1), Course.fixed(0.01, 50)
-    assert [open_ended.is_best(risk, 0, 1) for risk in (1.2, 1.3, np.nan)] == [True, False, False]
+    assert [open_ended.is_best(risk, 0, 1) for risk in (1.04, 1.06, np.nan)] == [True, False, False]
     assert not open_ended.is_best(1.01, 40, 1) and not fixed.is_best(1.01, 0, 1)
 
 
 def test_a_large_table_gets_more_steps_and_a_small_one_more_decay():
     assert [Course.open_ended(0.01, batches).last for batches in (1, 5000, 10**6)] == [2000, 5000, 10_000]
-    assert [Course.fixed(0.005, 9).regularised(windows).weight_decay for windows in (1, 600, 60_000)] == [10, 1, 0.01]
+    assert [Course.fixed(0.005, 9).regularised(n, 9).weight_decay for n in (1, 600, 60_000)] == [10, 1, 0.01]
 
 
-def test_the_decay_fades_if_training_goes_on():
-    course = Course.open_ended(0.005, 1).regularised(100)
-    assert [course.decay_at(step) for step in (1, 250, 500, 2000)] == [6, 1, 0.25, 0.1]
+def test_the_decay_fades_if_enough_validation_rows_let_training_go_on():
+    trusted, doubted = (Course.open_ended(0.005, 1).regularised(100, rows) for rows in (100, 99))
+    assert [trusted.decay_at(step) for step in (1, 250, 500, 2000)] == [6, 1, 0.25, 0.1]
+    assert doubted.decay_at(2000) == 6 and doubted.replayed(500, 2).decay_at(1000) == 3
 
 
 def test_a_refit_stops_at_the_same_place_in_its_schedule():

@@ -14,8 +14,9 @@ _LEAST_RATE = 0.05  # of the average, which so comes to span about 100 steps
 _MOST_STEPS = 2000, 10_000  # when validation decides: the limit is one pass over the windows, within these
 _DECAY = 600.0  # ÷ the training windows
 _FADING, _FADED = 250, 0.1  # the step by which the decay has fallen to 1, and where it stops falling
+_ROWS_TO_FADE = 100  # of validation. Fewer go on improving by luck, while the model learns its rows by heart
 _MOST_DECAYED = 0.05  # of a weight, in one step
-_UNTRAINED_HANDICAP = 1.25
+_UNTRAINED_HANDICAP = 1.05
 _WARMUP, _PATIENCE = 20, 100  # steps
 
 
@@ -29,6 +30,7 @@ class Course:
     averaged: bool = False  # whether what is validated and kept is a moving average of the weights
     stops_early: bool = False
     weight_decay: float = 0.0
+    fades: bool = True  # whether the decay does
     slowness: float = 1.0  # a refit's steps for each of the course that it repeats
 
     @staticmethod
@@ -46,14 +48,13 @@ class Course:
     def replayed(self, kept_step: int, ratio: float) -> Course:
         """Up to where this one was at its best, but `ratio` times as slowly, and with no rows to validate on."""
         steps, last = round(self.steps * ratio), round(kept_step * ratio)
-        return Course(
-            self.lr, steps, self.warmup, last, frozenset(), self.averaged, False, self.weight_decay / ratio, ratio
-        )
+        slower = dataclasses.replace(self, steps=steps, weight_decay=self.weight_decay / ratio, slowness=ratio)
+        return dataclasses.replace(slower, last=last, checks=frozenset(), stops_early=False)
 
-    def regularised(self, windows: int) -> Course:
+    def regularised(self, windows: int, validation_rows: int) -> Course:
         """With averaged weights, and a decay that holds a small table's model back and leaves a large one's free."""
         decay = _DECAY / max(windows, _DECAY * self.lr / _MOST_DECAYED)
-        return dataclasses.replace(self, averaged=True, weight_decay=decay)
+        return dataclasses.replace(self, averaged=True, weight_decay=decay, fades=validation_rows >= _ROWS_TO_FADE)
 
     def optimizer(self, model: nn.Module) -> nn.Adam:
         schedule = nn.cosine_schedule(self.lr, self.steps, warmup=self.warmup)
@@ -61,7 +62,8 @@ class Course:
 
     def decay_at(self, step: int) -> float:
         """Decay bounds the weights. If validation goes on improving there is more to learn, and so it fades."""
-        return min(self.weight_decay, max(_FADED, (_FADING * self.slowness / step) ** 2))
+        faded = max(_FADED, (_FADING * self.slowness / step) ** 2)
+        return min(self.weight_decay, faded) if self.fades else self.weight_decay
 
     def is_over(self, done: int, kept_step: int) -> bool:
         """It stops early once the best step is about half way to this one."""

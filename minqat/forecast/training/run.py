@@ -262,9 +262,9 @@ def _deployed(prepared: Prepared, state: TrainingState, seen: Record, trainer: T
 
 def _input_ranges(prepared: Prepared) -> dict[str, list[float]]:
     """What training showed each real input. Its grid is wider, for the target's sake, but the next layer's is not."""
-    ranges = {}
+    ranges, quantizers = {}, prepared.quantizers
     for index, name in enumerate(prepared.model.input_names):
-        if isinstance(quantizer := prepared.quantizers.get(f"input.{index}"), FakeQuantize) and quantizer.observer:
+        if isinstance(quantizer := quantizers.get(f"input.{index}"), FakeQuantize) and quantizer.observer:
             ranges[name] = [np.asarray(end).item() for end in quantizer.observer.range()]
     return ranges
 

@@ -27,6 +27,7 @@ from minqat.forecast.scaling import fit_encoding
 from minqat.forecast.scores import q_risks
 from minqat.forecast.seen import SEEN, Record, first_unseen
 from minqat.forecast.settings import Settings
+from minqat.forecast.smoothing import fit_smoother
 from minqat.forecast.split import TEST, TRAINING, VALIDATION, TimeSplit
 from minqat.forecast.tft import TFT
 from minqat.forecast.training.checkpointer import Checkpointer
@@ -197,6 +198,10 @@ class Trainer:
         model = self.settings.build(self.windows.encoding).to(self.resources.device)
         if self.resources.checkpoint_activations:
             model.checkpoint_activations()
+        if model.lags and (smoothing := model.lags.smoothing):
+            series = self.windows.filled_targets(VALIDATION if self.chosen is None else -1)
+            task = smoothing.season, smoothing.span, self.settings.horizon
+            smoothing.assign(self.checkpointer.ranks.on_first(lambda: fit_smoother(series, *task)))
         return model
 
     def train_float(self, model: TFT) -> History:
@@ -206,7 +211,7 @@ class Trainer:
         else:
             course = Course.fixed(settings.lr, settings.steps)
         if settings.seasons:
-            course = course.regularised(len(chooser.training))
+            course = course.regularised(len(chooser.training), chooser.windows.rows_in(chooser.validation))
         edges = self.windows.edges.sum(0)
         more_rows = min(_MOST_REPLAY, float((edges[-1] - edges[0]) / (edges[VALIDATION] - edges[0])))
         return self._fit("float", model, self._loss(model), course, stream=0, more_rows=more_rows)
@@ -223,8 +228,9 @@ class Trainer:
         windows = self.windows
         origins = windows.origins_within(windows.edges[:, [VALIDATION, end]], 1)
         origins = spread_over_series(windows, origins, _BAND_WINDOWS)
+        plans = {name: Plan(model.eval(), **self._limits) for name, model in models.items()}
         factors = self.checkpointer.ranks.on_first(
-            lambda: {name: band_factors(Plan(m.eval(), **self._limits), windows, origins) for name, m in models.items()}
+            lambda: {name: band_factors(plans.pop(name), windows, origins, chose_it=end == TEST) for name in models}
         )
         return {name: stretched(m, factors[name], self.settings.quantiles) for name, m in models.items()}, factors
 
