@@ -29,7 +29,7 @@ MEMBERS = {
     "Tensor": "shape dtype ndim size device requires_grad grad backward numpy item assign detach to reshape transpose "
     "sum mean",
     "Module": "forward parameters named_parameters named_modules train eval training to device state_dict "
-    "load_state_dict save_state load_state wide_scopes input_names checkpointed",
+    "load_state_dict save_state load_state wide_scopes input_names output_names checkpointed",
     "Adam": "step zero_grad lr steps state_dict load_state_dict",
     "SGD": "step zero_grad lr steps state_dict load_state_dict",
     "TrainStep": "__call__",

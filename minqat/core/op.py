@@ -48,6 +48,7 @@ class Op:
     overwrites: bool = False  # output 0 may share memory with input 0
     updates: tuple[int, ...] = ()  # the inputs that the outputs are written over, in order
     builtin: Builtin | None = None  # what the engine does itself, in place of a kernel
+    label: str = ""  # what its nodes are named after, if not its name
     host_only: bool = False  # it works on stored data, and has no kernel for a GPU
 
     def evaluate(self, *arrays: Array | None, **attrs: Any) -> tuple[Array, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Wiring:
 
     def __init__(self, graph: Graph) -> None:
         self.nodes = graph.needed()
+        self._order = {node: index for index, node in enumerate(self.nodes)}
         self._producers = {output.key: node for node in self.nodes for output in node.outputs}
         self._consumers: dict[object, list[Node | None]] = defaultdict(list)
         for node in self.nodes:
@@ -36,6 +37,27 @@ class Wiring:
     def consumers(self, tensor: Tensor) -> list[Node | None]:
         """An entry for each time that it is read. None is the graph's caller."""
         return self._consumers.get(tensor.key, [])
+
+    def ancestors(self, tensor: Tensor, stop: Collection[object] = ()) -> list[Node]:
+        """The nodes that compute a tensor, in order, from leaves and from the tensors whose keys are in `stop`."""
+        found, pending = set[Node](), [tensor]
+        while pending:
+            node = None if (each := pending.pop()).key in stop else self.producer(each)
+            if node is not None and node not in found:
+                found.add(node)
+                pending += node.operands
+        return sorted(found, key=self._order.__getitem__)
+
+    def evaluate(self, tensor: Tensor, given: Mapping[object, Array] | None = None) -> Array:
+        """A tensor's values, from the references: a constant's, or one's that depends only on those `given` by key."""
+        values = dict(given or {})
+        walk(self.ancestors(tensor, values), values, evaluate_node, leaf=_values_of)
+        return values[tensor.key] if tensor.key in values else _values_of(tensor)
+
+    def is_learned(self, constant: Tensor) -> bool:
+        """Whether training can change it."""
+        read = [constant, *(tensor for node in self.ancestors(constant) for tensor in node.operands)]
+        return any(tensor.requires_grad and tensor.data is not None for tensor in read)
 
     def find(self, op_name: str) -> list[Node]:
         return [node for node in self.nodes if node.op.name == op_name]
@@ -71,6 +93,11 @@ def rewrite(graph: Graph, run: Callable[[Node, list[Any]], Iterable[Tensor]]) ->
     return capture(lambda *inputs: graph.interpret(inputs, run), specs, graph.inputs[0].device)
 
 
+def _values_of(leaf: Tensor) -> Array:
+    """Unlike `numpy()`, this makes no copy, and a pass may call it while it captures."""
+    return leaf.device.memory.read(leaf.data)
+
+
 def evaluate_node(node: Node, arguments: Sequence[Array | None]) -> list[Array]:
     """A node's outputs, from its op's reference."""
     results = node.op.evaluate(*arguments, **node.attrs)
@@ -80,6 +107,6 @@ def evaluate_node(node: Node, arguments: Sequence[Array | None]) -> list[Array]:
 def constant_values(graph: Graph) -> dict[object, Array]:
     """Constant folding: by key, the present values of every tensor that does not depend on the inputs."""
     graph = subgraph(graph)
-    values = {leaf.key: leaf.device.memory.read(leaf.data) for leaf in graph.leaves()}
+    values = {leaf.key: _values_of(leaf) for leaf in graph.leaves()}
     walk([node for node in graph.nodes if not graph.is_batched(node.outputs[0])], values, evaluate_node)
     return values

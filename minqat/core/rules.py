@@ -47,10 +47,13 @@ class Role:
     """What `prepare` and `convert` need to know about an op."""
 
     # rounds: the result needs a grid of its own. moves: it commutes with rounding, as slicing and ReLU
-    # do. vanishes: it is the identity in the integer model.
-    kind: Literal["rounds", "moves", "vanishes"] = "rounds"
+    # do. vanishes: it is the identity in the integer model. hides: it masks the scores of the softmax after it.
+    kind: Literal["rounds", "moves", "vanishes", "hides"] = "rounds"
     rectifies: bool = False  # a move that is a ReLU, which a grid can do by clamping at its zero point
-    windows: bool = False  # a move over windows of images. It repeats or drops values, so they are rounded before it
+    clips: bool = False  # a move whose limits need not lie on its input's grid, so that its result is rounded again
+    enters_images: bool = False  # the move into a layer for images, whose input is rounded before it
+    pins: bool = False  # a move onto a grid that came with the model, and that takes the place of an observed one
+    is_mask: bool = False  # its result is a mask. That, and all that is made of masks alone, gets 16 bits
     weight: int | None = None  # which input is the weight
     bias: int | None = None
     channel_axes: int = 1  # how many of the weight's leading axes count output channels

@@ -22,7 +22,8 @@ Operand: TypeAlias = "Tensor | ArrayLike"
 
 def call_all(name: str, /, *inputs: Tensor | None, **attrs: Any) -> tuple[Tensor, ...]:
     """Run an op, and link its results to a node that remembers the call."""
-    op, label = OPS[name], f"{context.scope}.{name}" if context.scope else name
+    op = OPS[name]
+    label = ".".join(filter(None, (context.scope, op.label or name)))
     specs, device = infer_outputs(label, op, inputs, attrs)
     kind, device = (Tensor, device) if device else (State, NUMPY)  # what is made of constants alone is one too
     outputs = tuple(kind.wrap(None, spec, device) for spec in specs)

@@ -8,6 +8,7 @@ from typing import Any
 
 from minqat.formats.qparams import QParams
 from minqat.integer import file
+from minqat.integer.fixed_point import signed_bits
 from minqat.integer.model import IntegerModel
 from minqat.integer.steps import Steps, Value
 
@@ -29,7 +30,7 @@ def _layers(model: IntegerModel, steps: Steps) -> Iterator[dict[str, Any]]:
         weight = step.get("weight")
         sizes = {"weights": 0, "weight_bits": None}
         if weight is not None:
-            sizes = {"weights": weight.size, "weight_bits": file.signed_bits(weight)}
+            sizes = {"weights": weight.size, "weight_bits": signed_bits(weight)}
         shape = step.out.shape[steps.graph.is_batched(step.out.tensor) :]
         yield _value(step.layer.name, step.out) | {"shape": shape, "op": step.layer.op, **sizes, "bytes": nbytes}
 

@@ -13,7 +13,7 @@ from minqat.core.errors import MinqatError
 from minqat.core.op import Array
 from minqat.formats.packing import pack, unpack
 from minqat.formats.qparams import QParams
-from minqat.integer.fixed_point import activation_grid
+from minqat.integer.fixed_point import activation_grid, narrowest, signed_bits
 from minqat.integer.network import MAX_AXES, Input, Layer, Network, require_counts
 from minqat.io.files import PathLike
 from minqat.io.safetensors import checked_bytes, load_checked
@@ -23,20 +23,14 @@ FORMAT, VERSION = "minqat integer model", 2
 MAX_HEADER_BYTES = 32 << 20
 _MAX_INLINE = 8  # values. A tensor's own entry in the safetensors header would take more room than these
 _SETTINGS: dict[str, type] = {  # every other constant of a layer is an array
-    **dict.fromkeys(("shape", "axes", "sizes", "kernel", "stride", "padding"), list),
+    **dict.fromkeys(("shape", "axes", "sizes", "kernel", "stride", "padding", "dilation", "counted"), list),
     **dict.fromkeys(("axis", "start", "stop", "heads", "precision"), int),
     **dict.fromkeys(("causal", "shared_value", "edge"), bool),
     "function": str,
+    "arguments": tuple,
 }
-
-
-def signed_bits(array: Array) -> int:
-    """The fewest bits, from 2, that hold every value in two's complement."""
-    return max(2, max(int(array.max()), -int(array.min()) - 1).bit_length() + 1)
-
-
-def narrowest(array: Array) -> Array:
-    return array.astype(next(f"i{size}" for size in (1, 2, 4, 8) if signed_bits(array) <= 8 * size))
+_NEW_OPS = {"conv", "max_pool", "avg_pool", "gru", "divide", "take"}  # in version 2, as are all other functions
+_FIRST_FUNCTIONS = {"elu", "sigmoid", "tanh", "silu", "gelu", "abs", "exp", "log", "sqrt"}
 
 
 def stored(name: str, array: Array) -> tuple[Array, int | None]:
@@ -57,10 +51,18 @@ def _grid_json(grid: QParams | None) -> list[Any] | None:
     return [[*map(_shortest, grid.scale)], grid.zero_point.tolist(), grid.qmin, grid.qmax, int(grid.rectified)]
 
 
-def _version_for(about: Mapping[str, Any]) -> int:
-    """The lowest that will do. A reader of version 1 would scale these forecasts wrongly, and must refuse them."""
+def _is_new(layer: Layer) -> bool:
+    is_new_table = layer.op == "table" and layer.constants["function"] not in _FIRST_FUNCTIONS
+    return layer.op in _NEW_OPS or is_new_table or "threshold" in layer.constants
+
+
+def _version_for(network: Network, about: Mapping[str, Any]) -> int:
+    """The lowest that will do."""
     encoding = about.get("encoding")
-    return 2 if isinstance(encoding, Mapping) and (encoding.get("flat") or encoding.get("non_negative")) else 1
+    # A reader of version 1 would scale these forecasts wrongly, and must refuse them.
+    has_new_scaling = isinstance(encoding, Mapping) and (encoding.get("flat") or encoding.get("non_negative"))
+    has_new_ports = network.given_names or any(each.declared for each in network.inputs)
+    return 2 if has_new_scaling or has_new_ports or any(map(_is_new, network.layers)) else 1
 
 
 def encode(network: Network, about: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -85,10 +87,13 @@ def encode(network: Network, about: Mapping[str, Any]) -> tuple[dict[str, Array]
         )
     header = {
         "format": FORMAT,
-        "version": _version_for(about),
-        "inputs": [[each.name, each.shape, _grid_json(each.grid)] for each in network.inputs],
+        "version": _version_for(network, about),
+        "inputs": [
+            [each.name, each.shape, _grid_json(each.grid), *filter(None, [each.declared])] for each in network.inputs
+        ],
         "layers": layers,
         "outputs": network.outputs,
+        **({"output_names": network.given_names} if network.given_names else {}),
         "about": dict(about),
     }
     return tensors, header
@@ -110,6 +115,12 @@ def to_bytes(network: Network, about: Mapping[str, Any]) -> bytes:
 
 def _typed(value: Any, kind: type, what: str) -> Any:
     """JSON's `true` is not a number here, nor is 1.0 a whole one. A list holds sizes or indices."""
+    if kind is tuple:  # of real numbers
+        numbers = _entries(value, what)
+        require(
+            all(type(each) in (int, float) and abs(each) < 3.5e38 for each in numbers), f"Its {what} must be numbers."
+        )
+        return tuple(map(float, numbers))
     if kind is list:
         return tuple(_typed(each, int, what) for each in _entries(value, what))
     fits = type(value) is kind and not (isinstance(value, int) and abs(value) >= 2**31)
@@ -153,7 +164,7 @@ def _array(name: str, entry: Any, tensors: Mapping[str, Array]) -> Array:
     require(name not in _SETTINGS, f"Its {name} cannot be an array.")
     require(array.dtype.kind == "i" and array.size, f"Its {name} is not an array of whole numbers.")
     require(-limit < int(array.min()) and int(array.max()) < limit, f"Its {name} is out of range.")
-    return array.astype(np.int64)
+    return narrowest(array) if name == "weight" else array.astype(np.int64)
 
 
 def _layer(fields: list[Any], tensors: Mapping[str, Array]) -> Layer:
@@ -173,11 +184,17 @@ def _network(header: Mapping[str, Any], tensors: Mapping[str, Array]) -> Network
     require_counts(**{key: len(_entries(header[key], key)) for key in ("inputs", "layers", "outputs")})
     _require_few_values(header, tensors)
     inputs = [
-        Input(_typed(name, str, "input's name"), _typed(shape, list, "shape"), None if grid is None else _grid(grid))
-        for name, shape, grid in header["inputs"]
+        Input(
+            _typed(name, str, "input's name"),
+            _typed(shape, list, "shape"),
+            None if grid is None else _grid(grid),
+            *declared,
+        )
+        for name, shape, grid, *declared in header["inputs"]
     ]
     layers = [_layer(fields, tensors) for fields in header["layers"]]
-    network = Network(tuple(inputs), tuple(layers), _typed(header["outputs"], list, "outputs"))
+    names = tuple(_typed(name, str, "output's name") for name in _entries(header.get("output_names", []), "names"))
+    network = Network(tuple(inputs), tuple(layers), _typed(header["outputs"], list, "outputs"), names)
     network.check()
     return network
 

@@ -99,6 +99,21 @@ def require_single(*grids: QParams | None) -> None:
     require(all(grid is None or grid.groups == 1 for grid in grids), "It needs one grid for a whole tensor.")
 
 
+def require_same_grid(grids: Sequence[QParams], out: QParams) -> None:
+    """For an op that passes codes on as they are."""
+    require_single(out)
+    require(list(grids) == [out], "Its result must be on its input's grid.")
+
+
+def signed_bits(array: Array) -> int:
+    """The fewest bits, from 2, that hold every value in two's complement."""
+    return max(2, max(int(array.max()), -int(array.min()) - 1).bit_length() + 1)
+
+
+def narrowest(array: Array) -> Array:
+    return array.astype(next(f"i{size}" for size in (1, 2, 4, 8) if signed_bits(array) <= 8 * size))
+
+
 def code_spec(shape: Shape) -> Spec:
     return Spec(shape, CODE)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from minqat.integer.fixed_point import activation_grid
 from minqat.integer.model import IntegerModel
 from minqat.integer.network import Input, Layer, Network
 from minqat.integer.ops.elementwise import add_constants
-from minqat.integer.rules import IS_FLOAT, RULES, lies_on_groups
+from minqat.integer.rules import IS_FLOAT, RULES, clipped, lies_on_groups
 from minqat.ops.common import require
 from minqat.ops.grid import GridRows, along
 from minqat.ops.rounding import codes_of
@@ -36,7 +37,7 @@ class Lowering:
         self.layers: list[Layer] = []
         self.grids: list[QParams | None] = []  # by value
         self.values: dict[object, int] = {}  # by key
-        self._wiring, self._known = Wiring(graph), constant_values(graph)
+        self.wiring, self._known = Wiring(graph), constant_values(graph)
         self._names, self._uses_of_name = set(input_names), Counter[str]()
         self._targets: dict[object, QParams] = {}  # the grid that a tensor is about to be rounded onto
 
@@ -56,18 +57,20 @@ class Lowering:
             grid = self.grid_of(node[1])
             if not lies_on_groups(node, grid):
                 return
-        elif grid is None or role is None or role.kind != "moves" or role.windows:
+        elif grid is None or role is None or role.kind != "moves" or role.enters_images:
             return
         elif role.rectifies:
             grid = grid.rectify()
+        elif role.clips:
+            grid = clipped(grid, *node.attrs["arguments"]) or grid
         elif grid.groups > 1:  # which the move may shuffle
             return
-        self._targets.update((t.key, grid) for t in node.operands if len(self._wiring.consumers(t)) == 1)
+        self._targets.update((t.key, grid) for t in node.operands if len(self.wiring.consumers(t)) == 1)
 
     def _input(self, name: str, tensor: Tensor) -> Input:
         grid = self._targets.get(tensor.key)
         if tensor.dtype.kind == "f" and (grid is None or grid.groups > 1):
-            require(not self._wiring.consumers(tensor), f"Input {name!r} {IS_FLOAT}")
+            require(not self.wiring.consumers(tensor), f"Input {name!r} {IS_FLOAT}")
             grid = activation_grid(1.0, 0, -1, 1)  # nothing reads it
         self.values[tensor.key] = len(self.grids)
         self.grids.append(grid)
@@ -111,7 +114,7 @@ class Lowering:
 
     def _rounded(self, tensor: Tensor) -> tuple[Array, GridRows, Node]:
         """The codes of a fake-quantized constant, its grid shaped to broadcast against them, and its quantizer."""
-        quantizer = self._wiring.producer(tensor)
+        quantizer = self.wiring.producer(tensor)
         require(quantizer and not self.graph.is_batched(tensor), f"Its weight {IS_FLOAT}")
         assert quantizer is not None
         require(quantizer.op.quantizes, "Its weight is not on an integer grid for each tensor or channel.")
@@ -177,7 +180,13 @@ def lower(model: Prepared) -> Lowering:
                 "scale for each tensor or channel. To store this one, save .model's state and run minqat quantize."
             )
     default = [f"input.{index}" for index in range(len(model.graph.inputs))]
-    return Lowering(model.graph, model.model.input_names or default)
+    lowering, source = Lowering(model.graph, model.model.input_names or default), model.model
+    inputs = lowering.network.inputs
+    if source.input_dtypes:
+        inputs = tuple(each.declaring(dtype) for each, dtype in zip(inputs, source.input_dtypes, strict=True))
+    lowering.network = dataclasses.replace(lowering.network, inputs=inputs, given_names=tuple(source.output_names))
+    lowering.network.check_ports()
+    return lowering
 
 
 def convert(model: Prepared) -> IntegerModel:

@@ -15,8 +15,10 @@ from minqat.core.op import Array
 from minqat.core.tensor import Tensor
 from minqat.integer import file
 from minqat.integer.encoding import Encoding
+from minqat.integer.layout import without_transposes
 from minqat.integer.limits import RANGES_KEY, Limits
 from minqat.integer.network import INDEX, Input, Network
+from minqat.integer.trace import Trace
 from minqat.io.files import PathLike, write_bytes
 from minqat.runtime.plan import Plan
 
@@ -43,14 +45,13 @@ class IntegerModel:
         self.network, self.about, self.device, self._threads = network, dict(about), Device.parse(device), threads
         self._names, self._grids = zip(*network.values())
         self._limits = network.index_limits()
-        self._outputs = self._plan(network.outputs)
+        fewer_moves = without_transposes(network)
+        self._outputs = self._plan(fewer_moves, fewer_moves.outputs)
         self._exact_sizes: set[int] = set()
-        self._everything = self._plan(range(len(self._names)))
+        self._everything = self._plan(network, range(len(self._names)))
         self.encoding = self._read_encoding() if "encoding" in about else None
 
-    def _plan(self, wanted: Sequence[int]) -> Callable[..., tuple[Array, ...]]:
-        network = self.network
-
+    def _plan(self, network: Network, wanted: Sequence[int]) -> Callable[..., tuple[Array, ...]]:
         def run(*codes: Tensor) -> list[Tensor]:
             values = network.run(*codes)
             return [values[index] for index in wanted]
@@ -146,7 +147,7 @@ class IntegerModel:
 
     def trace(self, *arrays: ArrayLike) -> dict[str, Array]:
         """The codes of every input and every layer, by name and in the order in which they are computed."""
-        return dict(zip(self._names, self._everything(*self.quantize_inputs(*arrays))))
+        return Trace(self.network, zip(self._names, self._everything(*self.quantize_inputs(*arrays))))
 
     def forecast(self, columns: Mapping[str, ArrayLike], times: ArrayLike | None = None) -> Array:
         """(horizon, quantiles) in the target's units, from one window of raw values by column name.

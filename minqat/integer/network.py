@@ -24,6 +24,7 @@ from minqat.runtime.batch_axis import split_obstacle
 
 MOVES = {"reshape", "transpose", "slice", "concat"}  # the float ops that serve codes as they are
 INDEX = np.dtype(np.int32)
+_DECLARED = ("", "bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float16", "float32", "float64")
 MAX_AXES = 16
 LIMITS = {"inputs": 1000, "outputs": 1000, "layers": 10_000, "input_values": 2**24, "array_values": 2**28}
 
@@ -41,10 +42,14 @@ class Input:
     name: str
     shape: Shape
     grid: QParams | None
+    declared: str = ""  # the dtype that the model it came from took, if that is another
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return INDEX if self.grid is None else np.dtype(np.float32)
+        return np.dtype(self.declared or (INDEX if self.grid is None else np.float32))
+
+    def declaring(self, dtype: str) -> Input:
+        return self if dtype == self.dtype.name else dataclasses.replace(self, declared=dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,7 +60,7 @@ class Layer:
     name: str
     inputs: tuple[int | None, ...]
     grids: tuple[QParams, ...]  # of its results; none for a move, which keeps its input's
-    constants: Mapping[str, Any]  # int64 arrays, and plain settings
+    constants: Mapping[str, Any]  # plain settings, and arrays: int64, but a weight is as narrow as it can be
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,6 +68,7 @@ class Network:
     inputs: tuple[Input, ...]
     layers: tuple[Layer, ...]
     outputs: tuple[int, ...]
+    given_names: tuple[str, ...] = ()  # of the outputs
 
     def values(self) -> Iterator[tuple[str, QParams | None]]:
         """The name and the grid of each value."""
@@ -75,6 +81,8 @@ class Network:
 
     @property
     def output_names(self) -> list[str]:
+        if self.given_names:
+            return list(self.given_names)
         return [f"output.{number}" for number in range(len(self.outputs))] if self.outputs[1:] else ["output"]
 
     def specs(self, batch: int) -> list[Spec]:
@@ -101,6 +109,7 @@ class Network:
     def check(self) -> None:
         """Refuse a network on which a kernel could overflow or stray, or whose samples are not independent."""
         self._check_wiring()
+        self.check_ports()
         one, values = self.graph(1)
         require(all(value.size for value in values), "A value is empty.")
         require(max(value.ndim for value in values) <= MAX_AXES, f"A value has more than {MAX_AXES} axes.")
@@ -113,6 +122,14 @@ class Network:
             several.outputs = tuple(values)
             if obstacle := split_obstacle(several, one):
                 raise MinqatError(f"{obstacle}, so a result would depend on the batch.")
+
+    def check_ports(self) -> None:
+        names = self.output_names
+        require(
+            len(set(names)) == len(names) == len(self.outputs), f"It needs a name for each output, not {names!s:.200}."
+        )
+        for each in self.inputs:
+            require(each.declared in _DECLARED, f"Input {each.name!r} cannot be {each.declared!s:.40}.")
 
     def _check_wiring(self) -> None:
         require_counts(inputs=len(self.inputs), layers=len(self.layers), outputs=len(self.outputs))

@@ -12,9 +12,11 @@ from minqat.core.tape import Node
 from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import Q12, Q15, activation_grid, require_single
 from minqat.integer.network import MOVES
-from minqat.integer.ops import dense, elementwise, lstm, normalize
+from minqat.integer.ops import conv, dense, elementwise, gru, lstm, normalize
 from minqat.ops.common import require
-from minqat.ops.elementwise import UNARY
+from minqat.ops.elementwise import FUNCTIONS
+from minqat.ops.masks import MASK_TABLE
+from minqat.ops.windows import Window
 
 if TYPE_CHECKING:
     from minqat.integer.lowering import Lowering
@@ -41,7 +43,7 @@ def _require_format(net: Lowering, node: Node, index: int, grid: QParams) -> Non
     require(net.grid_of(node.inputs[index]) == grid, "One of its fixed 16-bit formats has been changed.")
 
 
-@rule("fake_quantize")
+@rule("fake_quantize", "pin")
 def _fake_quantize(net: Lowering, node: Node) -> int:
     source, grid, name = net.value(node[0]), net.grid_of(node[1]), node.name.rpartition(".")[0] or node.name
     if lies_on_groups(node, grid):
@@ -72,13 +74,29 @@ def _relu(net: Lowering, node: Node) -> int:
     return net.regrid(source, (net.wanted_grid(node) or net.grid(source)).rectify(), node.name)
 
 
-@rule(*MOVES)
+def clipped(grid: QParams, low: float, high: float) -> QParams | None:
+    """The grid, perhaps rectified, if rounding onto it clips to these limits too."""
+    lowest, highest = (grid.quantize(np.full((grid.groups, 1), limit))[:, 0] for limit in (low, high))
+    fitting = (each for each in (grid, grid.rectify()) if (lowest == each.lows).all() and (highest == each.qmax).all())
+    return next(fitting, None)
+
+
+@rule("clip")
+def _clip(net: Lowering, node: Node) -> int:
+    target, limits = net.target(node), node.attrs["arguments"]
+    grid = clipped(target, *limits)
+    source = net.regrid(net.value(node[0]), grid or target, node.name)
+    return source if grid else _table(net, node.name, "clip", source, target, limits)
+
+
+@rule(*MOVES, "channels_last", "take", "max_pool")
 def _move(net: Lowering, node: Node) -> int:
     sources, target = [net.value(tensor) for tensor in node.operands], net.wanted_grid(node)
     if target and target.groups == 1:
         sources = [net.regrid(source, target, node.name) for source in sources]
     require(len({net.grids[source] for source in sources}) == 1, f"Its result {IS_FLOAT}")
-    return net.add(node.op.name, node.name, sources, **node.attrs)
+    op = "transpose" if node.op.name == "channels_last" else node.op.name
+    return net.add(op, node.name, sources, *([] if op in MOVES else [net.grid(sources[0])]), **node.attrs)
 
 
 @rule("linear", "grouped_linear")
@@ -88,6 +106,30 @@ def _linear(net: Lowering, node: Node) -> int:
     return net.add(
         "linear", node.name, values, out, **dense.linear_constants(grids[0], *net.weight(node[1]), bias, out)
     )
+
+
+@rule("conv", "grouped_conv")
+def _conv(net: Lowering, node: Node) -> int:
+    (values, (source,)), out = _operands(net, node, 1), net.target(node)
+    bias = None if node.inputs[2] is None else net.known(node[2])
+    constants = conv.conv_constants(source, *net.weight(node[1]), bias, out, Window(**node.attrs).taps)
+    return net.add("conv", node.name, values, out, **node.attrs, **constants)
+
+
+@rule("avg_pool")
+def _avg_pool(net: Lowering, node: Node) -> int:
+    (values, (source,)), out, (window, _) = _operands(net, node, 1), net.target(node), conv.split_window(node.attrs)
+    constants = conv.avg_pool_constants(source, window.sizes(node[0].shape, node.attrs["counted"]), out)
+    return net.add("avg_pool", node.name, values, out, **node.attrs, **constants)
+
+
+@rule("mask")
+def _mask(net: Lowering, node: Node) -> int:
+    """A mask is a category that has two values, and the runtimes check it as they do any other."""
+    out = net.target(node)
+    constants = dense.embedding_constants(MASK_TABLE.astype(np.int64), QParams([1, 1], 0, -1, 1), out)
+    flags = net.add("embedding", f"{node.name}.flags", [net.value(node[0])], out, sizes=(2,), **constants)
+    return net.add("reshape", node.name, [flags], shape=(-1, *node[0].shape[1:]))
 
 
 @rule("embedding")
@@ -116,9 +158,10 @@ def _multiply(net: Lowering, node: Node) -> int:
 
 @rule("divide")
 def _divide(net: Lowering, node: Node) -> int:
-    require(
-        not net.graph.is_batched(node[1]) and node[1].size == 1, "Only division by one constant has an integer form."
-    )
+    if net.graph.is_batched(node[1]) or node[1].size > 1:
+        require(net.graph.is_batched(node[1]) or net.known(node[1]).all(), "It divides by zero.")
+        (values, grids), out = _operands(net, node, 2), net.target(node)
+        return net.add("divide", node.name, values, out, **elementwise.divide_constants(grids, out))
     divisor = net.known(node[1])
     require(divisor.all(), "It divides by zero.")
     unit = activation_grid(np.float32(1 / abs(divisor.item())), 0, -1, 1)
@@ -126,13 +169,15 @@ def _divide(net: Lowering, node: Node) -> int:
     return _product(net, node, [net.value(node[0]), reciprocal])
 
 
-def _table(net: Lowering, name: str, function: str, value: int, out: QParams) -> int:
-    return net.add("table", name, [value], out, **elementwise.table_constants(function, net.grid(value), out))
+def _table(net: Lowering, name: str, function: str, value: int, out: QParams, arguments: tuple[float, ...] = ()) -> int:
+    return net.add(
+        "table", name, [value], out, **elementwise.table_constants(function, net.grid(value), out, arguments)
+    )
 
 
-@rule(*UNARY.keys() - {"relu"})
+@rule(*FUNCTIONS.keys() - {"relu", "clip"})
 def _unary(net: Lowering, node: Node) -> int:
-    return _table(net, node.name, node.op.name, net.value(node[0]), net.target(node))
+    return _table(net, node.name, node.op.name, net.value(node[0]), net.target(node), **node.attrs)
 
 
 @rule("glu")
@@ -173,12 +218,6 @@ def _sum(net: Lowering, node: Node) -> int:
     return net.add("reshape", f"{node.name}.result", [value], shape=(-1, *node.outputs[0].shape[1:]))
 
 
-@rule("patches", "row_max")
-def _on_the_same_grid(net: Lowering, node: Node) -> int:
-    values, (source,) = _operands(net, node, 1)
-    return net.add(node.op.name, node.name, values, source, **node.attrs)
-
-
 @rule("layer_norm")
 def _layer_norm(net: Lowering, node: Node) -> int:
     (values, grids), out = _operands(net, node, 1), net.target(node)
@@ -188,10 +227,21 @@ def _layer_norm(net: Lowering, node: Node) -> int:
     return net.add("layer_norm", node.name, values, out, **constants)
 
 
+@rule("hide")
+def _hide(net: Lowering, node: Node) -> int:
+    """The softmax reads the mask itself."""
+    readers = net.wiring.consumers(node.outputs[0])
+    require(all(reader and reader.op.name == "softmax" for reader in readers), "Only a softmax can read masked scores.")
+    return net.value(node[0])
+
+
 @rule("softmax")
 def _softmax(net: Lowering, node: Node) -> int:
     values, (source,) = _operands(net, node, 1)
     require(net.target(node) == Q15, "Its result must be Q0.15.")
+    if (before := net.wiring.producer(node[0])) and before.op.name == "hide":
+        values, grids = _operands(net, before, 2)
+        return net.add("softmax", node.name, values, Q15, **normalize.masked_softmax_constants(*grids))
     return net.add("softmax", node.name, values, Q15, **normalize.softmax_constants(source.scale, 2 * source.reach))
 
 
@@ -212,4 +262,15 @@ def _lstm(net: Lowering, node: Node) -> int:
     cell, hidden = net.grid_of(node.inputs[6]), net.grid_of(node.inputs[7])
     return net.add(
         "lstm", node.name, values, hidden, cell, **lstm.lstm_constants(grids, *net.weight(node[3]), hidden, cell)
+    )
+
+
+@rule("gru")
+def _gru(net: Lowering, node: Node) -> int:
+    _require_format(net, node, 4, Q12)
+    _require_format(net, node, 5, Q15)
+    values = [None if tensor is None else net.value(tensor) for tensor in node.inputs[:2]]
+    grids, out = [None if value is None else net.grid(value) for value in values], net.grid_of(node.inputs[6])
+    return net.add(
+        "gru", node.name, values, out, **gru.gru_constants(grids, *net.weight(node[2]), net.known(node[3]), out)
     )

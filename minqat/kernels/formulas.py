@@ -10,8 +10,6 @@ import numpy as np
 from minqat.kernels.primitives import (
     absolute,
     bits_as_power_of_two,
-    exact_exp,
-    exact_log,
     fma,
     inline,
     maximum,
@@ -60,95 +58,6 @@ def relu(x: Real) -> Real:
 
 
 @inline
-def elu(x: Real) -> Real:
-    return where(x > ZERO, x, exp(x) - ONE)
-
-
-@inline
-def silu(x: Real) -> Real:
-    return x * sigmoid(x)
-
-
-@inline
-def _gelu_gate(x: Real) -> Real:
-    return sigmoid(F(1.5957691216) * x * fma(F(0.044715) * x, x, ONE))
-
-
-@inline
-def gelu(x: Real) -> Real:
-    return x * _gelu_gate(x)
-
-
-@inline
-def magnitude(x: Real) -> Real:
-    return absolute(x)
-
-
-@inline
-def exponential(x: Real) -> Real:
-    return exact_exp(x)
-
-
-@inline
-def logarithm(x: Real) -> Real:
-    return exact_log(x)
-
-
-@inline
-def root(x: Real) -> Real:
-    return sqrt(x)
-
-
-@inline
-def relu_backward(g: Real, x: Real) -> Real:
-    return where(x > ZERO, g, ZERO)
-
-
-@inline
-def elu_backward(g: Real, x: Real) -> Real:
-    return g * exp(minimum(ZERO, x))
-
-
-@inline
-def sigmoid_backward(g: Real, x: Real) -> Real:
-    y = sigmoid(x)
-    return g * y * (ONE - y)
-
-
-@inline
-def tanh_backward(g: Real, x: Real) -> Real:
-    y = tanh(x)
-    return g * (ONE - y * y)
-
-
-@inline
-def silu_backward(g: Real, x: Real) -> Real:
-    gate = sigmoid(x)
-    return g * gate * fma(x, ONE - gate, ONE)
-
-
-@inline
-def gelu_backward(g: Real, x: Real) -> Real:
-    gate = _gelu_gate(x)
-    return g * gate * fma(x * (ONE - gate), F(1.5957691216) * fma(F(3 * 0.044715) * x, x, ONE), ONE)
-
-
-@inline
-def abs_backward(g: Real, x: Real) -> Real:
-    return where(x > ZERO, g, where(x < ZERO, -g, ZERO))
-
-
-@inline
-def exp_backward(g: Real, x: Real) -> Real:
-    return g * exact_exp(x)
-
-
-@inline
-def sqrt_backward(g: Real, x: Real) -> Real:
-    return g * HALF / sqrt(x)
-
-
-@inline
 def add(a: Real, b: Real) -> Real:
     return a + b
 
@@ -172,18 +81,6 @@ def divide(a: Real, b: Real) -> Real:
 def larger(a: Real, b: Real) -> Real:
     """The maximum, or NaN if either is."""
     return where(a != a, a, maximum(a, b))
-
-
-UNARY = {
-    **{formula.__name__: formula for formula in (relu, elu, sigmoid, tanh, silu, gelu)},
-    **{"abs": magnitude, "exp": exponential, "log": logarithm, "sqrt": root},
-}
-BINARY = {
-    **{formula.__name__: formula for formula in (add, subtract, multiply, divide)},
-    **{f.__name__: f for f in (relu_backward, elu_backward, sigmoid_backward, tanh_backward, silu_backward)},
-    **{f.__name__: f for f in (gelu_backward, abs_backward, exp_backward, sqrt_backward)},
-    **{"maximum": larger, "log_backward": divide},
-}
 
 
 @inline
@@ -343,3 +240,31 @@ def lstm_step_backward(
         d_hidden * squashed * output_gate_slope,
     )
     return d_gates, d_cell * forget_gate
+
+
+@inline
+def _gru_gates(given: Any, recurrent: Any, bias: Real, grids: Any) -> tuple[Any, Any, Any]:
+    """Each beside its slope."""
+    reset = sigmoid_gate(given[0] + recurrent[0], grids[0], grids[1])
+    update = sigmoid_gate(given[1] + recurrent[1], grids[0], grids[1])
+    return reset, update, tanh_gate(fma(reset[0], recurrent[2] + bias, given[2]), grids[0], grids[1])
+
+
+@inline
+def gru_step(given: Any, recurrent: Any, bias: Real, hidden: Real, grids: Any) -> tuple[Real, Real]:
+    """From the three projected inputs and the three recurrent products: the hidden state before and after rounding."""
+    _, update, candidate = _gru_gates(given, recurrent, bias, grids)
+    raw_hidden = fma(update[0], hidden - candidate[0], candidate[0])
+    return raw_hidden, fake_quant(raw_hidden, grids[2])[0]
+
+
+@inline
+def gru_step_backward(
+    d_hidden: Real, given: Any, recurrent: Any, bias: Real, previous: Real, raw_hidden: Real, grids: Any
+) -> tuple[Any, Any, Real]:
+    """The gradients of the projected inputs, of the recurrent products, and of the state carried straight on."""
+    reset, update, candidate = _gru_gates(given, recurrent, bias, grids)
+    d_raw = where(fake_quant(raw_hidden, grids[2])[1], d_hidden, ZERO)
+    d_candidate = d_raw * (ONE - update[0]) * candidate[1]
+    d_reset, d_update = d_candidate * (recurrent[2] + bias) * reset[1], d_raw * (previous - candidate[0]) * update[1]
+    return (d_reset, d_update, d_candidate), (d_reset, d_update, d_candidate * reset[0]), d_raw * update[0]

@@ -20,9 +20,49 @@ def elu(x: Tensor) -> Tensor:
     return call("elu", x)
 
 
-def gelu(x: Tensor) -> Tensor:
-    """The tanh form."""
-    return call("gelu", x)
+def gelu(x: Tensor, approximate: str = "tanh") -> Tensor:
+    """The tanh form or, with `approximate="none"`, the exact one, which is PyTorch's default."""
+    if approximate not in ("tanh", "none"):
+        raise MinqatError(f"approximate must be 'tanh' or 'none', not {approximate!r}.")
+    return call("gelu" if approximate == "tanh" else "gelu_erf", x)
+
+
+def erf(x: Tensor) -> Tensor:
+    return call("erf", x)
+
+
+def hardsigmoid(x: Tensor) -> Tensor:
+    return call("hardsigmoid", x)
+
+
+def hardswish(x: Tensor) -> Tensor:
+    return call("hardswish", x)
+
+
+def softplus(x: Tensor) -> Tensor:
+    return call("softplus", x)
+
+
+def mish(x: Tensor) -> Tensor:
+    return call("mish", x)
+
+
+def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    if not np.isfinite(negative_slope):
+        raise MinqatError(f"negative_slope must be finite, not {negative_slope}.")
+    return call("leaky_relu", x, arguments=(float(np.float32(negative_slope)), 1.0))
+
+
+def clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
+    largest = np.finfo(np.float32).max
+    limits = np.clip([-largest if min is None else min, largest if max is None else max], -largest, largest)
+    if not limits[0] <= limits[1]:
+        raise MinqatError(f"The limits must be numbers in order, not {min} and {max}.")
+    return call("clip", x, arguments=tuple(limits.astype(np.float32).tolist()))
+
+
+def relu6(x: Tensor) -> Tensor:
+    return clamp(x, 0, 6)
 
 
 def silu(x: Tensor) -> Tensor:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,36 +14,47 @@ from minqat.core.errors import MinqatError, require_positive
 from minqat.core.op import Array
 from minqat.core.reports import Summaries, depends_on, report
 from minqat.core.tensor import State, Tensor, call, call_all
+from minqat.nn.composite import amax, index_select
+from minqat.nn.functional import concat
 from minqat.nn.layers import require_weights_fit, uniform_parameter
 from minqat.nn.module import Module, Parameter
-from minqat.ops.images import Pair
+from minqat.ops.windows import NO_MARGINS, Margins, Pair, Window
 
-Sizes = int | Sequence[int]  # one for both, or (height, width)
-
-
-def _pair(name: str, sizes: Sizes, least: int = 1) -> Pair:
-    both = np.asarray(sizes)
-    if both.shape not in ((), (2,)) or both.dtype.kind not in "iu" or both.min() < least:
-        raise MinqatError(f"{name} must be a whole number of at least {least}, or a pair of them, not {sizes!r}.")
-    height, width = np.broadcast_to(both, 2).tolist()
-    return height, width
+Sizes = int | Sequence[int]  # one for all axes, or one for each
 
 
-class _Windowed(Module):
-    def __init__(self, kernel_size: Sizes, stride: Sizes, padding: Sizes) -> None:
-        self.kernel_size, self.stride = _pair("kernel_size", kernel_size), _pair("stride", stride)
-        self.padding = _pair("padding", padding, least=0)
+class _Spatial(Module):
+    """The ops take images with channels last. A sequence is an image that is one row high."""
 
-    def _patches(self, x: Tensor, edge: bool = False) -> Tensor:
-        return call("patches", x, kernel=self.kernel_size, stride=self.stride, padding=self.padding, edge=edge)
+    axes = 2
+
+    def _pair(self, name: str, sizes: Sizes, least: int = 1) -> Pair:
+        given = np.asarray(sizes)
+        if given.shape not in ((), (self.axes,)) or given.dtype.kind not in "iu" or given.min() < least:
+            several = ", or a pair of them" * (self.axes == 2)
+            raise MinqatError(f"{name} must be a whole number of at least {least}{several}, not {sizes!r}.")
+        height, width = [least, *np.broadcast_to(given, self.axes).tolist()][-2:]
+        return height, width
+
+    def _require_axes(self, x: Tensor) -> None:
+        if x.ndim != self.axes + 2:
+            layout = "height, width" if self.axes == 2 else "length"
+            raise MinqatError(f"The input must be (batch, channels, {layout}), not {x.shape}.")
+
+    def _enter(self, x: Tensor) -> Tensor:
+        self._require_axes(x)
+        return call("channels_last", x if self.axes == 2 else x[:, :, None], axes=(0, 2, 3, 1))
+
+    def _leave(self, y: Tensor) -> Tensor:
+        y = y.transpose(0, 3, 1, 2)
+        return y if self.axes == 2 else y[:, :, 0]
 
 
-def _channels_first(x: Tensor) -> Tensor:
-    return x.transpose(0, 3, 1, 2)
+class Conv2d(_Spatial):
+    """A linear layer on each window. The weight is (outputs, inputs / groups, *kernel_size).
 
-
-class Conv2d(_Windowed):
-    """A linear layer on each window. The weight is (outputs, inputs / groups, *kernel_size); padding is zero."""
+    `padding` is zeros: a size, "valid" for none, or "same" to keep the input's size. See `pad` for other kinds.
+    """
 
     def __init__(
         self,
@@ -49,7 +62,8 @@ class Conv2d(_Windowed):
         outputs: int,
         kernel_size: Sizes,
         stride: Sizes = 1,
-        padding: Sizes = 0,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
         *,
         groups: int = 1,
         bias: bool = True,
@@ -57,44 +71,151 @@ class Conv2d(_Windowed):
         require_positive(inputs=inputs, outputs=outputs, groups=groups)
         if inputs % groups or outputs % groups:
             raise MinqatError(f"{groups} groups must divide both the {inputs} inputs and the {outputs} outputs.")
-        super().__init__(kernel_size, stride, padding)
-        shape = (inputs // groups, *self.kernel_size)
+        self.kernel_size, self.stride = self._pair("kernel_size", kernel_size), self._pair("stride", stride)
+        self.dilation = self._pair("dilation", dilation)
+        self._margins = self._margins_for(padding)
+        self.padding = self._margins[:2]
+        shape = (inputs // groups, *self.kernel_size[-self.axes :])
         self.groups, self.weight = groups, uniform_parameter(math.prod(shape), outputs, *shape)
         self.bias = uniform_parameter(math.prod(shape), outputs) if bias else None
 
+    def _margins_for(self, padding: Sizes | str) -> Margins:
+        if not isinstance(padding, str):
+            above, left = self._pair("padding", padding, least=0)
+            return above, left, above, left
+        if padding != "valid" and (padding != "same" or self.stride != (1, 1)):
+            raise MinqatError(f"padding must be a size, 'valid' or, with a stride of 1, 'same', not {padding!r}.")
+        down, across = ((size - 1) * gap * (padding == "same") for size, gap in zip(self.kernel_size, self.dilation))
+        return down // 2, across // 2, down - down // 2, across - across // 2
+
     def forward(self, x: Tensor) -> Tensor:
-        windows, inputs = self._patches(x), self.weight.shape[1] * self.groups
+        images, inputs = self._enter(x), self.weight.shape[1] * self.groups
         if x.shape[1] != inputs:
-            raise MinqatError(f"This Conv2d takes (batch, {inputs}, height, width), not {x.shape}.")
-        places, outputs, width = windows.shape[:3], len(self.weight), math.prod(self.weight.shape[1:])
-        if self.groups == 1:
-            return _channels_first(
-                call("linear", windows.reshape(*places, width), self.weight.reshape(outputs, width), self.bias)
-            )
-        bias = None if self.bias is None else self.bias.reshape(self.groups, -1)
-        rows, weight = windows.reshape(*places, self.groups, width), self.weight.reshape(self.groups, -1, width)
-        return _channels_first(call("grouped_linear", rows, weight, bias).reshape(*places, outputs))
+            layout = "height, width" if self.axes == 2 else "length"
+            raise MinqatError(f"This {type(self).__name__} takes (batch, {inputs}, {layout}), not {x.shape}.")
+        window = Window(self.kernel_size, self.stride, self._margins, self.dilation)
+        return self._leave(convolve(images, self.weight, self.bias, self.groups, window))
 
 
-class _Pool(_Windowed):
-    def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> None:
-        super().__init__(kernel_size, kernel_size if stride is None else stride, padding)
+def convolve(images: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window: Window) -> Tensor:
+    """On images with channels last, with a weight in PyTorch's layout."""
+    if groups == 1:
+        return call("conv", images, weight.reshape(len(weight), -1), bias, **window._asdict())
+    weight = weight.reshape(groups, len(weight) // groups, -1)
+    return call("grouped_conv", images, weight, None if bias is None else bias.reshape(groups, -1), **window._asdict())
+
+
+class Conv1d(Conv2d):
+    """The same for (batch, channels, length)."""
+
+    axes = 1
+
+
+class _Pool(_Spatial):
+    def __init__(
+        self, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
+    ) -> None:
+        self.kernel_size, self.padding = self._pair("kernel_size", kernel_size), self._pair("padding", padding, least=0)
+        self.stride = self.kernel_size if stride is None else self._pair("stride", stride)
+        self.dilation, self.ceil_mode = self._pair("dilation", dilation), ceil_mode
         if any(2 * margin > size for margin, size in zip(self.padding, self.kernel_size)):
             raise MinqatError(f"The padding {self.padding} must be at most half the window {self.kernel_size}.")
+
+    def _window(self, images: Tensor) -> dict[str, Any]:
+        window = Window(self.kernel_size, self.stride, (*self.padding, *self.padding), self.dilation)
+        return (window.rounded_up(images.shape) if self.ceil_mode else window)._asdict()
 
 
 class MaxPool2d(_Pool):
     """Each window's largest value, which is never the padding. The stride defaults to the window's size."""
 
+    def __init__(
+        self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1, *,
+        ceil_mode: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
+
     def forward(self, x: Tensor) -> Tensor:
-        return _channels_first(call("row_max", self._patches(x, edge=True)))
+        images = self._enter(x)
+        return self._leave(call("max_pool", images, **self._window(images)))
 
 
 class AvgPool2d(_Pool):
     """Each window's mean, in which padding counts as zero. The stride defaults to the window's size."""
 
+    def __init__(
+        self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:  # fmt: skip
+        super().__init__(kernel_size, stride, padding, 1, ceil_mode)
+        self.count_include_pad = count_include_pad
+
     def forward(self, x: Tensor) -> Tensor:
-        return _channels_first(self._patches(x).mean(-1))
+        images, counted = self._enter(x), (*self.padding, *self.padding) if self.count_include_pad else NO_MARGINS
+        return self._leave(call("avg_pool", images, counted=counted, **self._window(images)))
+
+
+class MaxPool1d(MaxPool2d):
+    axes = 1
+
+
+class AvgPool1d(AvgPool2d):
+    axes = 1
+
+
+class AdaptiveAvgPool2d(_Spatial):
+    """The means of as many windows as give `output_size`. With 1, that is each channel's mean."""
+
+    def __init__(self, output_size: Sizes) -> None:
+        self.output_size = self._pair("output_size", output_size)[-self.axes :]
+
+    def _reduce(self, x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
+        return x.mean(axis, keepdims=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._require_axes(x)
+        if max(self.output_size) == 1:
+            return self._reduce(x, tuple(range(2, x.ndim)))
+        for axis, count in enumerate(self.output_size, 2):
+            edges = np.arange(count + 1) * x.shape[axis] / count
+            spans = [slice(math.floor(start), math.ceil(stop)) for start, stop in itertools.pairwise(edges)]
+            x = concat([self._reduce(x[(*[slice(None)] * axis, span)], axis) for span in spans], axis)
+        return x
+
+
+class AdaptiveMaxPool2d(AdaptiveAvgPool2d):
+    """The same, with each window's largest value."""
+
+    def _reduce(self, x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
+        return amax(x, axis, keepdims=True)
+
+
+class AdaptiveAvgPool1d(AdaptiveAvgPool2d):
+    axes = 1
+
+
+class AdaptiveMaxPool1d(AdaptiveMaxPool2d):
+    axes = 1
+
+
+class Upsample(Module):
+    """Resizes the axes after the channels to a `size`, or by a `scale_factor`, with each place's nearest value."""
+
+    def __init__(self, size: Sizes | None = None, scale_factor: float | Sequence[float] | None = None) -> None:
+        if (size is None) == (scale_factor is None) or not np.min(scale_factor if size is None else size) > 0:  # type: ignore[arg-type]
+            raise MinqatError("Give either a positive size or a positive scale_factor.")
+        self.size, self.scale_factor = size, scale_factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        old, given = np.array(x.shape[2:]), np.asarray(self.scale_factor if self.size is None else self.size)
+        if not old.size or given.shape not in ((), old.shape):
+            raise MinqatError(f"{given.tolist()} does not fit the axes after the channels of {x.shape}.")
+        new = np.broadcast_to(old * given if self.size is None else given, old.shape).astype(int)
+        steps = np.broadcast_to(1 / given if self.size is None else old / new, old.shape).astype(np.float32)
+        for axis, (count, step) in enumerate(zip(new, steps), 2):
+            nearest = (np.arange(count, dtype=np.float32) * step).astype(int)
+            x = index_select(x, axis, np.minimum(nearest, x.shape[axis] - 1))
+        return x
 
 
 class Flatten(Module):

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from minqat.core.errors import MinqatError, require_positive
-from minqat.core.tensor import Tensor, call, call_all
-from minqat.nn import functional
+from minqat.core.tensor import Tensor, call
+from minqat.nn import composite, functional
 from minqat.nn.module import Module, Parameter
 from minqat.nn.random import generator
+from minqat.ops.common import require_shape
 
 MAX_WEIGHTS = 2**30  # in one tensor
 
@@ -71,21 +72,18 @@ class LayerNorm(Module):
         return call("layer_norm", x, self.weight, self.bias, epsilon=self.epsilon)
 
 
-class LSTM(Module):
-    """Takes (batch, time, inputs) and an optional (hidden, cell). Returns all hidden states and the last pair."""
+class RMSNorm(Module):
+    """Divides by the root mean square of the last axis, and multiplies by a gain."""
 
-    def __init__(self, inputs: int, width: int) -> None:
-        require_positive(inputs=inputs, width=width)
-        require_weights_fit(4 * width, width)
-        self.projection = Linear(inputs, 4 * width)
-        self.weight = uniform_parameter(width, 4 * width, width)
+    def __init__(self, width: int, epsilon: float = 1e-6) -> None:
+        require_positive(width=width)
+        require_weights_fit(width)
+        if not epsilon > 0:
+            raise MinqatError(f"epsilon must be positive, not {epsilon}.")
+        self.weight, self.epsilon = Parameter(np.ones(width)), epsilon
 
-    def forward(self, x: Tensor, state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
-            raise MinqatError(f"An LSTM's state is the pair (hidden, cell), not {type(state).__name__}.")
-        hidden, cell = map(self._as_tensor, state or (None, None))
-        hiddens, cell, *_ = call_all("lstm", self.projection(x), hidden, cell, self.weight, None, None, None, None)
-        return hiddens, (hiddens[:, -1], cell)
+    def forward(self, x: Tensor) -> Tensor:
+        return composite.rms_norm(x, self.weight, self.epsilon)
 
 
 class Attention(Module):
@@ -105,11 +103,23 @@ class Attention(Module):
         self.value, self.output = Linear(width, value_width), Linear(value_width, width)
         self.heads, self.causal, self.shared_value = heads, causal, shared_value
 
-    def forward(self, queries: Tensor, context: Tensor | None = None) -> Tensor:
+    def forward(self, queries: Tensor, context: Tensor | None = None, key_padding_mask: Tensor | None = None) -> Tensor:
+        """`key_padding_mask` is (batch, time), with 1 at the steps of the context that no query may see."""
         context = queries if context is None else context
         projected = self.query(queries), self.key(context), self.value(context)
+        if key_padding_mask is not None:
+            return self.output(self._masked(*projected, self._as_tensor(key_padding_mask)))
         options = {"heads": self.heads, "causal": self.causal, "shared_value": self.shared_value}
         return self.output(call("attention", *projected, None, **options))
+
+    def _masked(self, query: Tensor, key: Tensor, value: Tensor, padding: Tensor) -> Tensor:
+        require_shape("key_padding_mask", padding.spec, key.shape[:2])
+        if self.shared_value:
+            value = functional.concat([value] * self.heads)
+        q, k, v = (x.reshape(*x.shape[:2], self.heads, -1).transpose(0, 2, 1, 3) for x in (query, key, value))
+        hidden = composite.as_mask(padding)[:, None, None]
+        mixed = composite.attend(q, k, v, hidden, self.causal)  # (batch, heads, time, width)
+        return mixed.mean(1) if self.shared_value else mixed.transpose(0, 2, 1, 3).reshape(query.shape)
 
 
 class Sequential(Module):
@@ -132,38 +142,3 @@ class Sequential(Module):
         for index in range(self._length):
             x = self[index](x)
         return x
-
-
-class _Activation(Module):
-    op: str
-
-    def forward(self, x: Tensor) -> Tensor:
-        return call(self.op, x)
-
-
-class ReLU(_Activation):
-    op = "relu"
-
-
-class ELU(_Activation):
-    op = "elu"
-
-
-class GELU(_Activation):
-    op = "gelu"
-
-
-class SiLU(_Activation):
-    op = "silu"
-
-
-class Sigmoid(_Activation):
-    op = "sigmoid"
-
-
-class Tanh(_Activation):
-    op = "tanh"
-
-
-class Softmax(_Activation):
-    op = "softmax"

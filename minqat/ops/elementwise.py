@@ -1,7 +1,10 @@
 """Activations: functions of one value, and the gated linear unit."""
 
+from __future__ import annotations
+
+import dataclasses
+import math
 from collections.abc import Callable
-from typing import Literal
 
 import numpy as np
 
@@ -28,7 +31,28 @@ def _gelu_slope(x: Array) -> Array:
     return gate + x * gate * (1 - gate) * 1.5957691216057308 * (1 + 3 * 0.044715 * x**2)
 
 
-Function = Callable[[Array], Array]
+def erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+
+
+def _normal_share(x: Array) -> Array:
+    return (1 + erf(x / math.sqrt(2))) / 2
+
+
+def _hardsigmoid(x: Array) -> Array:
+    return np.clip(x / 6 + 0.5, 0, 1)
+
+
+def _softplus(x: Array) -> Array:
+    return np.logaddexp(x, 0)
+
+
+def _mish_slope(x: Array) -> Array:
+    gate = np.tanh(_softplus(x))
+    return gate + x * (1 - gate**2) * sigmoid(x)
+
+
+Function = Callable[..., Array]
 
 # Each function of one value, beside its derivative.
 UNARY: dict[str, tuple[Function, Function]] = {
@@ -42,29 +66,45 @@ UNARY: dict[str, tuple[Function, Function]] = {
     "exp": (np.exp, np.exp),
     "log": (np.log, lambda x: 1 / x),
     "sqrt": (np.sqrt, lambda x: 0.5 / np.sqrt(x)),
+    "erf": (erf, lambda x: np.exp(-(x**2)) * (2 / math.sqrt(math.pi))),
+    "gelu_erf": (lambda x: x * _normal_share(x), lambda x: _normal_share(x) + x * np.exp(-(x**2) / 2) / math.tau**0.5),
+    "hardsigmoid": (_hardsigmoid, lambda x: (np.abs(x) < 3) / 6),
+    "hardswish": (lambda x: x * _hardsigmoid(x), lambda x: _hardsigmoid(x) + x * (np.abs(x) < 3) / 6),
+    "softplus": (_softplus, sigmoid),
+    "mish": (lambda x: x * np.tanh(_softplus(x)), _mish_slope),
 }
+# The same, for those that take two numbers too, as the attr `arguments`.
+PARAMETRIC: dict[str, tuple[Function, Function]] = {
+    "clip": (lambda x, low, high: np.clip(x, low, high), lambda x, low, high: (x > low) & (x < high)),
+    "leaky_relu": (
+        lambda x, below, above: x * np.where(x > 0, above, below),
+        lambda x, *slopes: np.take(slopes, x > 0),
+    ),
+}
+FUNCTIONS = UNARY | PARAMETRIC
+_ROLES = {"relu": Role("moves", rectifies=True), "clip": Role("moves", clips=True)}
 
 
-def _define_unary(name: str, function: Function, derivative: Function, kind: Literal["rounds", "moves"]) -> None:
+def _define_unary(name: str, function: Function, derivative: Function) -> None:
     define(
         name,
-        function,
+        lambda x, arguments=(): function(x, *arguments),
         infer=like_first,
-        gradient=lambda node, g: [call(f"{name}_backward", g, node[0])],
+        gradient=lambda node, g: [call(f"{name}_backward", g, node[0], **node.attrs)],
         batch_axis=by_sample(0),
-        role=Role(kind, rectifies=kind == "moves", grouped_inputs=(0,), grouped_result="like inputs"),
+        role=dataclasses.replace(_ROLES.get(name, Role()), grouped_inputs=(0,), grouped_result="like inputs"),
         overwrites=True,
     )
     define(
         f"{name}_backward",
-        lambda g, x: g * derivative(x),
+        lambda g, x, arguments=(): g * derivative(x, *arguments),
         infer=like_first,
         overwrites=True,
     )
 
 
-for _name, _functions in UNARY.items():
-    _define_unary(_name, *_functions, "moves" if _name == "relu" else "rounds")
+for _name, _functions in FUNCTIONS.items():
+    _define_unary(_name, *_functions)
 
 
 def glu(value: Array, gate: Array, grid: Array | None) -> Array:

@@ -19,7 +19,7 @@ from minqat.ops.rounding import fake_quant
 _GATE_FUNCTIONS = ("sigmoid", "sigmoid", "tanh", "sigmoid")
 
 
-def _squash(name: str, x: Array, entering: Array | None, leaving: Array | None) -> tuple[Array, Array]:
+def squash(name: str, x: Array, entering: Array | None, leaving: Array | None) -> tuple[Array, Array]:
     """A sigmoid or tanh between two roundings, and its straight-through slope."""
     function, derivative = UNARY[name]
     x, x_inside = fake_quant(x, entering)
@@ -28,7 +28,7 @@ def _squash(name: str, x: Array, entering: Array | None, leaving: Array | None) 
 
 
 def _gates(raw: Array, entering: Array | None, leaving: Array | None) -> list[tuple[Array, Array]]:
-    return [_squash(name, x, entering, leaving) for name, x in zip(_GATE_FUNCTIONS, np.split(raw, 4, -1))]
+    return [squash(name, x, entering, leaving) for name, x in zip(_GATE_FUNCTIONS, np.split(raw, 4, -1))]
 
 
 def lstm(
@@ -44,7 +44,7 @@ def lstm(
         input_gate, forget_gate, candidate, output_gate = (gate for gate, _ in _gates(raw_gates, entering, leaving))
         raw_cell = forget_gate * cell + input_gate * candidate
         cell = fake_quant(raw_cell, cell_grid)[0]
-        raw_hidden = output_gate * _squash("tanh", cell, entering, leaving)[0]
+        raw_hidden = output_gate * squash("tanh", cell, entering, leaving)[0]
         hidden = fake_quant(raw_hidden, hidden_grid)[0]
         steps.append((hidden, raw_gates, raw_cell, raw_hidden))
     hiddens, *raw = (np.stack(values, 1) for values in zip(*steps))
@@ -70,7 +70,7 @@ def lstm_backward(
     d_hidden, d_cell = zeros, zeros if g_cell is None else g_cell
     for step in reversed(range(cells.shape[1])):
         (input_gate, forget_gate, candidate, output_gate), slopes = zip(*_gates(raw_gates[:, step], entering, leaving))
-        squashed, squashed_slope = _squash("tanh", cells[:, step], entering, leaving)
+        squashed, squashed_slope = squash("tanh", cells[:, step], entering, leaving)
         previous = cells[:, step - 1] if step else zeros if first_cell is None else first_cell
         d_hiddens[:, step] = d_hidden if g is None else d_hidden + g[:, step]
         d_raw = d_hiddens[:, step] * hidden_inside[:, step]
@@ -81,15 +81,18 @@ def lstm_backward(
     return d_gates, d_hidden, d_cell, d_hiddens
 
 
+def hidden_history(first: Tensor | None, hiddens: Tensor) -> Tensor:
+    """The hidden state before each step."""
+    if first is None:
+        return call("pad", hiddens, axis=1, before=1, after=0)[:, :-1]
+    return call("concat", first[:, None], hiddens, axis=1)[:, :-1]
+
+
 def _gradient(node: Node, g: Tensor | None, g_cell: Tensor | None) -> Gradients:
     _, first_hidden, first_cell, weight, *grids = node.inputs
     hiddens, _, *raw = node.outputs
     d_gates, d_hidden, d_cell, d_hiddens = call_all("lstm_backward", g, g_cell, first_cell, weight, *raw, *grids)
-    if first_hidden is None:
-        history = call("pad", hiddens, axis=1, before=1, after=0)
-    else:
-        history = call("concat", first_hidden[:, None], hiddens, axis=1)
-    d_weight = call("linear_backward_weight", d_gates, history[:, :-1], grouped=False)
+    d_weight = call("linear_backward_weight", d_gates, hidden_history(first_hidden, hiddens), grouped=False)
     d_grid = call("grid_gradient", d_hiddens, raw[2], grids[3], axes=PER_TENSOR) if node.wants(7) else None
     return d_gates, d_hidden, d_cell, d_weight, None, None, None, d_grid
 

@@ -47,14 +47,48 @@ def _infer_transpose(x: Spec, *, axes: tuple[int, ...]) -> Spec:
     return Spec(tuple(x.shape[axis] for axis in axes), x.dtype)
 
 
+for _name, _role in (("transpose", _MOVES), ("channels_last", Role("moves", enters_images=True))):
+    define(
+        _name,
+        lambda x, axes: x.transpose(axes),
+        infer=_infer_transpose,
+        gradient=lambda node, g: [g.transpose(*np.argsort(node.attrs["axes"]).tolist())],
+        batch_axis=unless(lambda node: node.attrs["axes"][0] != 0, by_sample(0, linear=True)),
+        role=_role,
+        exact=True,
+    )
+
+
+def take(x: Array, *, axis: int, indices: Array, fill: int = 0) -> Array:
+    """These indices of an axis, where -1 gives zero. It serves to pad, reverse, repeat, resize and skip."""
+    return np.concatenate([x, np.full_like(x.take([0], axis), fill)], axis).take(indices, axis)
+
+
+def take_backward(g: Array, *, axis: int, indices: Array, size: int) -> Array:
+    gradient = np.zeros(_with_size(g.shape, axis, size + 1), g.dtype)
+    np.add.at(gradient.swapaxes(0, axis), indices, g.swapaxes(0, axis))
+    return np.delete(gradient, -1, axis)
+
+
+def _infer_take(x: Spec, *, axis: int, indices: Array) -> Spec:
+    fits = 0 <= axis < len(x.shape) and indices.ndim == 1 and indices.size
+    require(fits and -1 <= indices.min() <= indices.max() < x.shape[axis], f"Its indices do not fit {x.shape}.")
+    return Spec(_with_size(x.shape, axis, len(indices)), real(x))
+
+
 define(
-    "transpose",
-    lambda x, axes: x.transpose(axes),
-    infer=_infer_transpose,
-    gradient=lambda node, g: [g.transpose(*np.argsort(node.attrs["axes"]).tolist())],
-    batch_axis=unless(lambda node: node.attrs["axes"][0] != 0, by_sample(0, linear=True)),
+    "take",
+    take,
+    infer=_infer_take,
+    gradient=lambda node, g: [call("take_backward", g, size=node[0].shape[node.attrs["axis"]], **node.attrs)],
+    batch_axis=unless(_on_axis_0, by_sample(0, linear=True)),
     role=_MOVES,
     exact=True,
+)
+define(
+    "take_backward",
+    take_backward,
+    infer=lambda g, axis, indices, size: Spec(_with_size(g.shape, axis, size), g.dtype),
 )
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from minqat.core.errors import MinqatError
-from minqat.core.op import Array, Gradients, Spec, define
+from minqat.core.op import OPS, Array, Gradients, Spec, define
+from minqat.core.rules import Role
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor, call
 from minqat.ops.batch_axis import by_sample, spans_samples, unless
@@ -81,5 +84,7 @@ define(
     exact=True,
     overwrites=True,
 )
+# The same, for a model that came already quantized: `prepare` keeps this grid, and adds none beside it.
+OPS["pin"] = dataclasses.replace(OPS["fake_quantize"], name="pin", role=Role("moves", pins=True))
 define("keep_where", lambda g, inside: np.where(inside, g, 0), infer=like_first, exact=True, overwrites=True)
 define("grid_gradient", grid_gradient, infer=lambda g, x, grid, axes: grid)

@@ -23,7 +23,7 @@ OBSERVERS: dict[str, Callable[[Recipe], Observer]] = {
     "entropy": lambda recipe: Entropy(),
     "mse": lambda recipe: MSE(),
 }
-_FOR_THE_WHOLE_MODEL = ("calibration_batches", "io_bits", "overrides")
+_FOR_THE_WHOLE_MODEL = ("calibration_batches", "io_bits", "simplify", "overrides")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,9 @@ class Recipe:
     ema_decay: float = 0.99
     percentile: float = 99.9
     deviations: float = 3.0  # of the mean_std observer
+    simplify: bool = (
+        False  # round less often: make one op of a spelled-out GELU or norm, and fold constants into weights
+    )
     enabled: bool = True
     overrides: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
 

@@ -13,7 +13,7 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from minqat.core.op import Array
 from minqat.formats.packing import pack
 from minqat.formats.qparams import QParams, by_group
-from minqat.integer.file import signed_bits
+from minqat.integer.fixed_point import signed_bits
 from minqat.integer.steps import Step, Value
 
 _TYPES = {4: TensorProto.INT4, 8: TensorProto.INT8, 16: TensorProto.INT16, 32: TensorProto.INT32}

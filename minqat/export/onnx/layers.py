@@ -20,9 +20,9 @@ from minqat.formats.qparams import by_group
 from minqat.integer.fixed_point import Q12, Q15
 from minqat.integer.model import IntegerModel
 from minqat.integer.ops.normalize import NORMALISED_BITS
+from minqat.integer.ops.patches import patch_sources
 from minqat.integer.steps import Step, Steps, Value
 from minqat.ops.attention import visible
-from minqat.ops.images import patch_sources
 from minqat.ops.normalize import NORMALISED_SCALE
 
 Writer = Callable[[Builder, Step], str]

@@ -15,6 +15,7 @@ from minqat.integer.fixed_point import (
     code_spec,
     fixed_point,
     multiplier_bits,
+    narrowest,
     require_fits,
     require_shapes,
     require_single,
@@ -29,7 +30,7 @@ Constants = dict[str, Any]
 
 def weight_constants(codes: Array, grid: QParams) -> Constants:
     """A weight's grid has an entry for each of its rows."""
-    return {"weight": codes} | ({"weight_zero": grid.zero_point} if grid.zero_point.any() else {})
+    return {"weight": narrowest(codes)} | ({"weight_zero": grid.zero_point} if grid.zero_point.any() else {})
 
 
 def _fits_16_bits(codes: Array) -> bool:
@@ -38,16 +39,16 @@ def _fits_16_bits(codes: Array) -> bool:
 
 def centred_weight(weight: Array, weight_zero: Array | None) -> Array:
     require(weight.ndim and weight.size and _fits_16_bits(weight), "Its weight is empty, or beyond 16 bits.")
-    if weight_zero is None:
-        return weight
+    if weight_zero is None:  # just wide enough for its absolute values
+        return weight.astype(np.int16 if weight.itemsize == 1 else np.int32)
     require_shapes(weight.shape[:-1], weight_zero=weight_zero)
     require(_fits_16_bits(weight_zero), "A weight's zero point is beyond 16 bits.")
-    return weight - weight_zero[..., None]
+    return weight.astype(np.int32) - weight_zero[..., None].astype(np.int32)
 
 
 def accumulator_bound(source: QParams, centred: Array, bias: Array | None = None) -> Array:
     """The most that each output's sum can be, whatever the input."""
-    return source.reach * np.abs(centred).sum(-1) + (0 if bias is None else np.abs(bias))
+    return source.reach * np.abs(centred).sum(-1, np.int64) + (0 if bias is None else np.abs(bias))
 
 
 def shape_of(float_op: str, *specs: Spec | None, **attrs: Any) -> Shape:

@@ -1,8 +1,9 @@
-"""Integer ops that work value by value. Their constants have one entry for each group."""
+"""Integer ops that work value by value, and `take`. Their constants have one entry for each group."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from minqat.integer.fixed_point import (
     fixed_point,
     interpolate,
     require_fits,
+    require_same_grid,
     require_shapes,
     round_shift,
     table_spacing,
@@ -21,7 +23,8 @@ from minqat.integer.fixed_point import (
 from minqat.integer.ops.dense import Constants, shape_of
 from minqat.ops.batch_axis import broadcasting, by_sample
 from minqat.ops.common import require
-from minqat.ops.elementwise import UNARY
+from minqat.ops.elementwise import FUNCTIONS, PARAMETRIC
+from minqat.ops.movement import take
 
 
 def _groups(*grids: QParams) -> int:
@@ -88,8 +91,45 @@ define(
 )
 
 
-def table_constants(function: str, source: QParams, out: QParams) -> Constants:
-    return {"function": function, "table": build_table(UNARY[function][0], source, out)}
+def divide_constants(grids: Sequence[QParams], out: QParams) -> Constants:
+    (multiplier,), shift = fixed_point([grids[0].scale / grids[1].scale / out.scale], [grids[0].reach])
+    return {"multiplier": multiplier, "shift": shift}
+
+
+def int_divide(a: Array, b: Array, *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array) -> Array:
+    """The quotient is cut towards zero, as in C, before it is rounded. A divisor of zero counts as one step."""
+    total, divisor = grids[0].centred(a) * by_group(multiplier), grids[1].centred(b)
+    quotient = np.abs(total) // np.maximum(np.abs(divisor), 1)
+    return out.place(round_shift(np.where((total < 0) != (divisor < 0), -quotient, quotient), by_group(shift)))
+
+
+def _infer_divide(a: Spec, b: Spec, *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array) -> Spec:
+    require_shapes((_groups(*grids, out),), multiplier=multiplier, shift=shift)
+    require_fits(shift, (grids[0].reach, multiplier))
+    return _broadcast_spec([a, b], grids, out)
+
+
+define("int_divide", int_divide, infer=_infer_divide, batch_axis=broadcasting(), exact=True, overwrites=True)
+
+
+def _infer_take(x: Spec, *, grids: Sequence[QParams], out: QParams, axis: int, indices: Array) -> Spec:
+    require_same_grid(grids, out)
+    require(axis > 0, "It takes indices within a sample.")
+    return code_spec(shape_of("take", x, axis=axis, indices=indices))
+
+
+define(
+    "int_take",
+    lambda x, grids, out, **attrs: take(x, fill=out.zero_point[0], **attrs),
+    infer=_infer_take,
+    batch_axis=by_sample(0),
+    exact=True,
+)
+
+
+def table_constants(function: str, source: QParams, out: QParams, arguments: tuple[float, ...] = ()) -> Constants:
+    table = build_table(lambda x: FUNCTIONS[function][0](x, *arguments), source, out)
+    return {"function": function, "table": table} | ({"arguments": arguments} if arguments else {})
 
 
 def look_up(table: Array, source: QParams, codes: Array) -> Array:
@@ -97,8 +137,8 @@ def look_up(table: Array, source: QParams, codes: Array) -> Array:
     return interpolate(table, positions, table_spacing(table, source), by_group(np.arange(len(table))))
 
 
-def int_table(x: Array, *, grids: Sequence[QParams], out: QParams, table: Array, function: str) -> Array:
-    """`function` only tells exporters what the table holds."""
+def int_table(x: Array, *, grids: Sequence[QParams], out: QParams, table: Array, **named: Any) -> Array:
+    """`function` and its `arguments` only tell exporters what the table holds."""
     return look_up(table, grids[0], x)
 
 
@@ -108,8 +148,11 @@ def require_table(table: Array, source: QParams, out: QParams) -> None:
     require(out.holds(table), "Its table holds codes that are off its grid.")
 
 
-def _infer_table(x: Spec, *, grids: Sequence[QParams], out: QParams, table: Array, function: str) -> Spec:
-    require(function in UNARY, f"There is no function {function!r}.")
+def _infer_table(
+    x: Spec, *, grids: Sequence[QParams], out: QParams, table: Array, function: str, arguments: Sequence[float] = ()
+) -> Spec:
+    require(function in FUNCTIONS, f"There is no function {function!r}.")
+    require(len(arguments) == 2 * (function in PARAMETRIC), f"{function} cannot take the arguments {arguments}.")
     require_table(table, grids[0], out)
     return _broadcast_spec([x], grids, out)
 

@@ -41,28 +41,50 @@ Grids = Sequence[Any]  # of the projected input, and of the first hidden state a
 _GATE_BOUND = 2**15
 
 
-def lstm_constants(grids: Grids, weight: Array, weight_grid: QParams, out: QParams, cell: QParams) -> Constants:
-    projected, hiddens, cells = grids[0], [grids[1] or out, out], [grids[2] or cell, cell]
-    unit, to_gate, to_cell = Q15.scale[0], 1 / Q12.scale[0], 1 / cell.scale.item()
-    centred = centred_weight(weight, weight_grid.zero_point)
+def gate_constants(
+    projected: QParams, hiddens: Sequence[QParams], weight: Array, weight_grid: QParams
+) -> tuple[Constants, Array, Array]:
+    """What brings a recurrent layer's gates to Q3.12: its arrays, the projected input's multiplier, and the shift."""
+    centred, to_gate = centred_weight(weight, weight_grid.zero_point), 1 / Q12.scale[0]
     factors = [grid.scale * scale * to_gate for grid in hiddens for scale in weight_grid.scale]
     bounds = np.concatenate([accumulator_bound(grid, centred) for grid in hiddens])
     # A gate has two terms, but all gates share one shift: the largest factor and the largest bound set it.
     extremes = [projected.scale.item() * to_gate, np.max(factors)]
-    (from_input, _), gate_shift = fixed_point(extremes, [projected.reach, bounds.max()])
-    recurrent = np.rint(np.ldexp(np.reshape(factors, (2, -1)), gate_shift))
+    (from_input, _), shift = fixed_point(extremes, [projected.reach, bounds.max()])
+    recurrent = np.rint(np.ldexp(np.reshape(factors, (2, -1)), shift))
+    arrays = weight_constants(weight, weight_grid) | {
+        "recurrent_multiplier": np.minimum(recurrent, 2**31 - 1).astype(np.int64),
+        "sigmoid_table": build_table(sigmoid, Q12, Q15),
+        "tanh_table": build_table(np.tanh, Q12, Q15),
+    }
+    return arrays, from_input, shift
+
+
+def require_gates(
+    projected: QParams, hiddens: Sequence[QParams], centred: Array, from_input: Array, recurrent_multiplier: Array,
+    shift: Array, tables: Sequence[Array],
+) -> None:  # fmt: skip
+    require_shapes((2, len(centred)), recurrent_multiplier=recurrent_multiplier)
+    for table in tables:
+        require_table(table, Q12, Q15)
+    for grid, multipliers in zip(hiddens, recurrent_multiplier):
+        bound = accumulator_bound(grid, centred)
+        require(bound.max() < 2**53, "Its accumulator could overflow 53 bits.")
+        require_fits(shift, (projected.reach, from_input), (bound, multipliers))
+
+
+def lstm_constants(grids: Grids, weight: Array, weight_grid: QParams, out: QParams, cell: QParams) -> Constants:
+    cells, unit, to_gate, to_cell = [grids[2] or cell, cell], Q15.scale[0], 1 / Q12.scale[0], 1 / cell.scale.item()
+    constants, from_input, gate_shift = gate_constants(grids[0], [grids[1] or out, out], weight, weight_grid)
     (*kept, from_candidate), cell_shift = fixed_point(
         [*(unit * grid.scale.item() * to_cell for grid in cells), unit * unit * to_cell],
         [*(_GATE_BOUND * grid.reach for grid in cells), _GATE_BOUND**2],
     )
     (to_tanh,), tanh_shift = fixed_point([cell.scale.item() * to_gate], [cell.reach])
     (to_hidden,), hidden_shift = fixed_point([unit * unit / out.scale.item()], [_GATE_BOUND**2])
-    return weight_constants(weight, weight_grid) | {
-        "recurrent_multiplier": np.minimum(recurrent, 2**31 - 1).astype(np.int64),
+    return constants | {
         "multiplier": np.array([from_input, *kept, from_candidate, to_tanh, to_hidden]),
         "shift": np.array([gate_shift, cell_shift, tanh_shift, hidden_shift]),
-        "sigmoid_table": build_table(sigmoid, Q12, Q15),
-        "tanh_table": build_table(np.tanh, Q12, Q15),
     }
 
 
@@ -103,17 +125,13 @@ def _infer(
     centred = centred_weight(weight, weight_zero)
     shape = shape_of("lstm", projected, hidden, cell, code_spec(weight.shape))
     require_single(*grids, out, cell_grid)
-    require_shapes((2, len(weight)), recurrent_multiplier=recurrent_multiplier)
     require_shapes((6,), multiplier=multiplier)
     require_shapes((4,), shift=shift)
-    for table in (sigmoid_table, tanh_table):
-        require_table(table, Q12, Q15)
     from_input, *kept, from_candidate = multiplier[:4]  # the other two multiply values below 2**31
-    for row, (h, c) in enumerate([(grids[1] or out, grids[2] or cell_grid), (out, cell_grid)]):
-        bound = accumulator_bound(h, centred)
-        require(bound.max() < 2**53, "Its accumulator could overflow 53 bits.")
-        require_fits(shift, (grids[0].reach, from_input), (bound, recurrent_multiplier[row]))
-        require_fits(shift, (_GATE_BOUND * c.reach, kept[row]), (_GATE_BOUND**2, from_candidate))
+    hiddens, tables = (grids[1] or out, out), (sigmoid_table, tanh_table)
+    require_gates(grids[0], hiddens, centred, from_input, recurrent_multiplier, shift, tables)
+    for grid, factor in zip((grids[2] or cell_grid, cell_grid), kept):
+        require_fits(shift, (_GATE_BOUND * grid.reach, factor), (_GATE_BOUND**2, from_candidate))
     return [code_spec(shape), code_spec(shape[::2])]
 
 

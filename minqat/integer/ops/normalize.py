@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from minqat.integer.fixed_point import (
 )
 from minqat.integer.ops.dense import Constants, bias_codes, require_scaling, scaling_constants, shape_of
 from minqat.ops.attention import join_heads, split_heads, visible
-from minqat.ops.batch_axis import by_sample
+from minqat.ops.batch_axis import broadcasting, by_sample
 from minqat.ops.common import require
 from minqat.ops.normalize import NORMALISED_SCALE
 
@@ -108,6 +109,7 @@ EXPONENT_BITS = 16  # fraction bits of an exponent of 2
 EXPONENTIAL_BITS = 24  # fraction bits of an exponential
 EXP_SPACING = 8
 RECIPROCAL_BITS = 55
+HIDDEN_CODE = -(2**30)  # the score that a mask gives
 
 
 def softmax_constants(factor: Array, bound: float) -> Constants:
@@ -142,18 +144,34 @@ def _require_softmax(bound: float, score_multiplier: Array, score_shift: Array, 
     require_fits(score_shift, (bound, score_multiplier))
 
 
-def int_softmax(x: Array, *, grids: Sequence[QParams], out: QParams, **constants: Array) -> Array:
-    return probabilities(x.astype(np.int64), True, **constants)
+def masked_softmax_constants(source: QParams, mask: QParams) -> Constants:
+    """A hidden score is so far down that its exponential is 0, once a step is worth at least 2**-25."""
+    threshold = np.array(min(math.floor(0.5 / mask.scale.item()), 2**16), np.int64)
+    return softmax_constants(np.maximum(source.scale, 2.0**-25), 2**15 - HIDDEN_CODE) | {"threshold": threshold}
 
 
-def _infer_softmax(x: Spec, *, grids: Sequence[QParams], out: QParams, **constants: Array) -> Spec:
+def int_softmax(
+    x: Array, mask: Array | None = None, *, grids: Sequence[QParams], out: QParams, threshold: Any = None,
+    **constants: Array,
+) -> Array:  # fmt: skip
+    """A score is hidden where its mask is more than `threshold` steps from zero."""
+    hidden = mask is not None and np.abs(grids[1].centred(mask)) > threshold
+    return probabilities(np.where(hidden, HIDDEN_CODE, x.astype(np.int64)), True, **constants)
+
+
+def _infer_softmax(
+    x: Spec, mask: Spec | None = None, *, grids: Sequence[QParams], out: QParams, threshold: Array | None = None,
+    **constants: Array,
+) -> Spec:  # fmt: skip
     require(out == Q15 and len(x.shape) > 1, "It normalises within a sample, and its result is Q0.15.")
+    require((mask is None) == (threshold is None) == (len(grids) == 1), "A mask and a threshold go together.")
     require_single(*grids)
-    _require_softmax(2 * grids[0].reach, **constants)
-    return x
+    require_shapes((), threshold=threshold)
+    _require_softmax(2 * grids[0].reach if mask is None else 2**15 - HIDDEN_CODE, **constants)
+    return x if mask is None else code_spec(shape_of("hide", x, mask))
 
 
-define("int_softmax", int_softmax, infer=_infer_softmax, batch_axis=by_sample(0), exact=True)
+define("int_softmax", int_softmax, infer=_infer_softmax, batch_axis=broadcasting(), exact=True)
 
 
 def attention_bounds(grids: Sequence[QParams], depth: int, keys: int, heads: int) -> tuple[int, int]:

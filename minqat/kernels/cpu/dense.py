@@ -6,46 +6,54 @@ import math
 
 import numpy as np
 
-from minqat.core.op import Array
+from minqat.core.op import Array, Shape
 from minqat.kernels.cpu.lanes import Floats, Ints, Routine, absent, load, offset, present, splat, store, total
 from minqat.kernels.cpu.matmul import matmul, product_of, transpose
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.formulas import NAN, ZERO
 from minqat.kernels.primitives import LANES, fma
+from minqat.ops.masks import MASK_TABLE
 
 _BLOCK = 48  # rows that every group works through before the next rows, while they are in cache
+_PANEL, _LARGE_WEIGHT = 32, 2**16
 
 
 @Kernel
-def _transpose_each(source: Floats, target: Floats, count: int, rows: int, columns: int) -> None:
+def transpose_each(source: Floats, target: Floats, count: int, rows: int, columns: int) -> None:
     for start in range(0, count * rows * columns, rows * columns):
         transpose((offset(source, start), columns), offset(target, start), rows, columns)
 
 
+def panel_width(weight: Shape) -> int:
+    """How many outputs lie side by side in a packed weight. A large one's long rows would fight over the cache."""
+    return _PANEL if weight[-2] % _PANEL == 0 and math.prod(weight[-2:]) >= _LARGE_WEIGHT else weight[-2]
+
+
 @Kernel
-def _apply(
-    product: Routine, x: Floats, w: Floats, bias: Floats, y: Floats, rows: int, groups: int, depth: int, width: int
-) -> None:
-    """y = x @ w + bias for each group, with w as (groups, depth, width)."""
+def apply_weight(
+    product: Routine, x: Floats, w: Floats, bias: Floats, y: Floats, rows: int, groups: int, depth: int, width: int,
+    panel: int,
+) -> None:  # fmt: skip
+    """y = x @ w + bias for each group, with w as (groups, width / panel, depth, panel)."""
     for row in range(0, rows, _BLOCK):
         for group in range(groups):
-            at = row * groups + group
-            a, b = (offset(x, at * depth), groups * depth, 1), (offset(w, group * depth * width), width)
-            initial = (offset(bias, group * width) if present(bias) else bias), 0
-            matmul(
-                product, a, b, initial, (offset(y, at * width), groups * width), min(_BLOCK, rows - row), width, depth
-            )
+            at, count = row * groups + group, min(_BLOCK, rows - row)
+            for column in range(group * width, (group + 1) * width, panel):
+                a, b = (offset(x, at * depth), groups * depth, 1), (offset(w, column * depth), panel)
+                initial, c = offset(bias, column) if present(bias) else bias, offset(y, row * groups * width + column)
+                matmul(product, a, b, (initial, 0), (c, groups * width), count, panel, depth)
 
 
 @Kernel
-def _weight_gradient(
-    product: Routine, g: Floats, x: Floats, dw: Floats, rows: int, groups: int, outputs: int, inputs: int
+def weight_gradient(
+    product: Routine, g: Floats, x: Floats, dw: Floats, rows: int, groups: int, outputs: int, inputs: int, adds: int
 ) -> None:
+    """If it `adds`, it goes on from what `dw` holds."""
     for row in range(0, max(rows, 1), _BLOCK):
         for group in range(groups):
             at, c = row * groups + group, (offset(dw, group * outputs * inputs), inputs)
             a, b = (offset(g, at * outputs), 1, groups * outputs), (offset(x, at * inputs), groups * inputs)
-            matmul(product, a, b, c if row else (absent(dw), 0), c, outputs, inputs, min(_BLOCK, rows - row))
+            matmul(product, a, b, c if row or adds else (absent(dw), 0), c, outputs, inputs, min(_BLOCK, rows - row))
 
 
 def _sizes(x: Array, weight: Array) -> tuple[int, int]:
@@ -57,14 +65,14 @@ def _sizes(x: Array, weight: Array) -> tuple[int, int]:
 @launches("linear", "grouped_linear")
 def linear(program: Program, x: Array, weight: Array, bias: Array | None, y: Array) -> None:
     (rows, groups), (outputs, inputs) = _sizes(x, weight), weight.shape[-2:]
-    transposed = program.scratch(weight.size)
-    program.add(_transpose_each, weight, transposed, groups, outputs, inputs)
-    program.add(_apply, product_of(), x, transposed, bias, y, rows, groups, inputs, outputs)
+    packed, panel = program.scratch(weight.size), panel_width(weight.shape)
+    program.add(transpose_each, weight, packed, groups * outputs // panel, panel, inputs)
+    program.add(apply_weight, product_of(), x, packed, bias, y, rows, groups, inputs, outputs, panel)
 
 
 @launches("linear_backward_input")
 def linear_backward_input(program: Program, g: Array, weight: Array, dx: Array) -> None:
-    program.add(_apply, product_of(), g, weight, None, dx, *_sizes(g, weight), *weight.shape[-2:])
+    program.add(apply_weight, product_of(), g, weight, None, dx, *_sizes(g, weight), *weight.shape[-2:], dx.shape[-1])
 
 
 @launches("linear_backward_weight")
@@ -72,7 +80,7 @@ def linear_backward_weight(program: Program, g: Array, x: Array, dw: Array, *, g
     sizes, (outputs, inputs) = _sizes(x, dw), dw.shape[-2:]
     if inputs == 1:  # one column lies in memory as one row does, and a row fills the vectors
         g, x, outputs, inputs = x, g, inputs, outputs
-    program.add(_weight_gradient, product_of(), g, x, dw, *sizes, outputs, inputs)
+    program.add(weight_gradient, product_of(), g, x, dw, *sizes, outputs, inputs, False)
 
 
 @Kernel
@@ -158,6 +166,9 @@ def table_layout(indices: Array, sizes: tuple[int, ...]) -> tuple[Array, int, in
 @launches("embedding")
 def embedding(program: Program, indices: Array, table: Array, y: Array, *, sizes: tuple[int, ...]) -> None:
     program.add(_embedding, indices, table, y, *table_layout(indices, sizes), table.shape[1])
+
+
+launches("mask")(lambda program, flags, y: embedding(program, flags, MASK_TABLE, y, sizes=(2,)))
 
 
 @launches("embedding_backward")

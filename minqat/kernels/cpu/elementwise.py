@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from minqat.core.op import Array
-from minqat.kernels import formulas, strides
-from minqat.kernels.cpu.lanes import Floats, load, splat, store
+from minqat.kernels import activations, formulas, strides
+from minqat.kernels.cpu.lanes import Floats, as_float, load, splat, store
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.cpu.rounding import grid_or_off
 from minqat.kernels.primitives import LANES
@@ -45,9 +46,29 @@ def _define_binary(name: str, formula: Callable[..., Any]) -> None:
             program.add(binary, *starts, *walk.sizes, *walk.strides[0], *walk.strides[1])
 
 
-for _name, _formula in formulas.UNARY.items():
+def _define_parametric(name: str, formula: Callable[..., Any], slope: Callable[..., Any]) -> None:
+    @Kernel
+    def forward(x: Floats, y: Floats, size: int, a: int, b: int) -> None:
+        for i in range(0, size, LANES):
+            store(y, i, formula(load(x, i, size - i), as_float(a), as_float(b)), size - i)
+
+    @Kernel
+    def backward(g: Floats, x: Floats, dx: Floats, size: int, a: int, b: int) -> None:
+        for i in range(0, size, LANES):
+            store(dx, i, load(g, i, size - i) * slope(load(x, i, size - i), as_float(a), as_float(b)), size - i)
+
+    def launch(kernel: Kernel, program: Program, *buffers: Array, arguments: Sequence[float]) -> None:
+        program.add(kernel, *buffers, buffers[0].size, *map(float, arguments))
+
+    launches(name)(functools.partial(launch, forward))
+    launches(f"{name}_backward")(functools.partial(launch, backward))
+
+
+for _name, _formulas in activations.PARAMETRIC.items():
+    _define_parametric(_name, *_formulas)
+for _name, _formula in activations.UNARY.items():
     _define_unary(_name, _formula)
-for _name, _formula in formulas.BINARY.items():
+for _name, _formula in activations.BINARY.items():
     _define_binary(_name, _formula)
 
 

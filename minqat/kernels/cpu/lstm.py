@@ -24,7 +24,7 @@ def load_gates(gates: Floats, at: int, width: int, n: int) -> Any:
 
 
 @inline
-def _load_or_zero(values: Floats, at: int, n: int) -> Any:
+def load_or_zero(values: Floats, at: int, n: int) -> Any:
     return load(values, at, n) if present(values) else splat(ZERO)
 
 
@@ -49,7 +49,7 @@ def _lstm(
         for sample in range(batch):
             for i in range(0, width, LANES):
                 n, row, state = width - i, sample * steps + step, sample * width + i
-                cell = _load_or_zero(cells if step else first_cell, state, n)
+                cell = load_or_zero(cells if step else first_cell, state, n)
                 raw_cell, cell, raw_hidden, hidden = lstm_step(
                     load_gates(raw_gates, row * span + i, width, n), cell, grids
                 )
@@ -73,11 +73,11 @@ def _lstm_backward(
             for i in range(0, width, LANES):
                 n, row, state = width - i, sample * steps + step, sample * width + i
                 at = row * width + i
-                arriving = load(d_hidden, state, n) + _load_or_zero(g, at, n)
+                arriving = load(d_hidden, state, n) + load_or_zero(g, at, n)
                 previous = (
                     fake_quant(load(raw_cells, at - width, n), grids[2])[0]
                     if step
-                    else _load_or_zero(first_cell, state, n)
+                    else load_or_zero(first_cell, state, n)
                 )
                 gates, raw_cell, raw_hidden = (
                     load_gates(raw_gates, row * span + i, width, n),

@@ -41,7 +41,7 @@ def _part(x: Array, axis: int, start: int, stop: int | None) -> Array:
     return x[(slice(None),) * axis + (slice(start, stop),)]
 
 
-launches("transpose")(lambda program, x, y, axes: copy(program, x.transpose(axes), y))
+launches("transpose", "channels_last")(lambda program, x, y, axes: copy(program, x.transpose(axes), y))
 launches("slice")(lambda program, x, y, axis, start, stop: copy(program, _part(x, axis, start, stop), y))
 launches("broadcast")(lambda program, x, y, shape: copy(program, x, y))
 

@@ -54,7 +54,7 @@ def _fake_quantize_columns(x: Floats, grids: Floats, y: Floats, inside: Bytes, r
             _snap_lanes(x, y, inside, row * channels + i, channels - i, load_grids(grids, i, channels, channels - i))
 
 
-@launches("fake_quantize")
+@launches("fake_quantize", "pin")
 def fake_quantize(program: Program, x: Array, *buffers: Array, axes: AxisRange) -> None:
     outer, channels, inner = channel_layout(x.shape, axes)
     if inner == 1:

@@ -16,6 +16,7 @@ from minqat.kernels.cuda.reduction import sum_middle
 from minqat.kernels.cuda.threads import add_rows, my_row, position, team_sum
 from minqat.kernels.formulas import NAN, ZERO
 from minqat.kernels.primitives import fma
+from minqat.ops.masks import MASK_TABLE
 
 
 def _by_group(x: DeviceArray, groups: int) -> Matrices:
@@ -137,6 +138,9 @@ def embedding(
 ) -> None:
     edges = table_edges(program, sizes)
     program.spread(_embedding, y.size, indices, table, y, edges, indices.size, len(sizes), table.shape[1])
+
+
+launches("mask")(lambda program, flags, y: embedding(program, flags, program.constant(MASK_TABLE), y, sizes=(2,)))
 
 
 @launches("embedding_backward")

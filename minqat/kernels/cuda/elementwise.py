@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from minqat.kernels import formulas
+from minqat.kernels import activations, formulas
 from minqat.kernels.cuda.intrinsics import QUAD, each
 from minqat.kernels.cuda.kernel import Floats, FloatsOut, Kernel
 from minqat.kernels.cuda.memory import DeviceArray
@@ -44,9 +45,29 @@ def _define_binary(name: str, formula: Callable[..., Any]) -> None:
         program.spread(kernel, y.size, repeated(program, a, y), repeated(program, b, y), y, y.size, each=QUAD)
 
 
-for _name, _formula in formulas.UNARY.items():
+def _define_parametric(name: str, formula: Callable[..., Any], slope: Callable[..., Any]) -> None:
+    def mapped(block: int, x: Floats, y: FloatsOut, size: int, a: float, b: float) -> None:
+        at = QUAD * position(block)
+        write(y, at, each(formula, read(x, at, size - at), a, b), size - at)
+
+    def sloped(block: int, g: Floats, x: Floats, dx: FloatsOut, size: int, a: float, b: float) -> None:
+        at = QUAD * position(block)
+        slopes = each(slope, read(x, at, size - at), a, b)
+        write(dx, at, each(formulas.multiply, read(g, at, size - at), slopes), size - at)
+
+    def launch(kernel: Kernel, program: Program, *buffers: DeviceArray, arguments: Sequence[float]) -> None:
+        program.spread(kernel, buffers[0].size, *buffers, buffers[0].size, *map(float, arguments), each=QUAD)
+
+    forward, backward = Kernel(mapped, name=f"map_{name}"), Kernel(sloped, name=f"map_{name}_backward")
+    launches(name)(functools.partial(launch, forward))
+    launches(f"{name}_backward")(functools.partial(launch, backward))
+
+
+for _name, _formulas in activations.PARAMETRIC.items():
+    _define_parametric(_name, *_formulas)
+for _name, _formula in activations.UNARY.items():
     _define_unary(_name, _formula)
-for _name, _formula in formulas.BINARY.items():
+for _name, _formula in activations.BINARY.items():
     _define_binary(_name, _formula)
 
 

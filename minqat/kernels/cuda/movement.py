@@ -85,7 +85,7 @@ def copy_whole(program: Program, x: DeviceArray | None, y: DeviceArray) -> None:
     copy(program, source, y, (size,), [1])
 
 
-@launches("transpose")
+@launches("transpose", "channels_last")
 def transpose(program: Program, x: DeviceArray, y: DeviceArray, *, axes: tuple[int, ...]) -> None:
     copy(program, x, y, y.shape, [strides.contiguous(x.shape)[axis] for axis in axes])
 

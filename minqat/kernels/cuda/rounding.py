@@ -42,7 +42,7 @@ def _fake_quantize(
             y[i], inside[i] = fake_quant(x[i], read_grid(grids, channel_of(i, channels, inner), channels))
 
 
-@launches("fake_quantize")
+@launches("fake_quantize", "pin")
 def fake_quantize(program: Program, x: DeviceArray, *buffers: DeviceArray, axes: AxisRange) -> None:
     program.spread(_fake_quantize, x.size, x, *buffers, x.size, *channel_layout(x.shape, axes)[1:], each=QUAD)
 

@@ -19,6 +19,7 @@ from minqat.core.tape import Node, setting
 from minqat.core.tensor import Tensor, call
 from minqat.formats.tensor import QuantizedTensor
 from minqat.nn.functional import concat, sigmoid, tanh
+from minqat.ops.windows import Window
 from minqat.quant.quantize import quantize
 from minqat.quant.recipe import matches
 
@@ -82,6 +83,29 @@ def _linear(node: Node, weight: QuantizedTensor, x: Tensor, _: None, bias: Tenso
     return [call("dynamic_linear", x, bias, weight=weight, groups=len(node[1]) if node[1].ndim == 3 else None)]
 
 
+def _conv(node: Node, weight: QuantizedTensor, x: Tensor, _: None, bias: Tensor | None) -> list[Tensor]:
+    """A linear op on the windows, laid out as rows."""
+    window, pixels = Window(**node.attrs), x.reshape(len(x), -1, x.shape[3])
+    taps = call("take", pixels, axis=1, indices=window.sources(x.shape).ravel())
+    rows = taps.reshape(len(x), -1, window.taps, x.shape[3]).transpose()
+    rows = rows.reshape(len(x), -1, *node[1].shape[:-2], node[1].shape[-1])
+    return [_linear(node, weight, rows, None, bias)[0].reshape(len(x), *node.outputs[0].shape[1:])]
+
+
+def _unrolled_gru(
+    node: Node, weight: QuantizedTensor, projected: Tensor, hidden: Tensor | None, _: None, bias: Tensor, *__: None
+) -> list[Tensor]:
+    hiddens, width = [], weight.shape[1]
+    hidden = projected[:, 0, :width] * 0 if hidden is None else hidden
+    for step in range(projected.shape[1]):
+        given, recurrent = projected[:, step], call("dynamic_linear", hidden, None, weight=weight, groups=None)
+        gates = sigmoid(given[:, :-width] + recurrent[:, :-width])  # reset, then update
+        candidate = tanh(given[:, -width:] + gates[:, :width] * (recurrent[:, -width:] + bias))
+        hidden = candidate + gates[:, width:] * (hidden - candidate)
+        hiddens.append(hidden[:, None])
+    return [concat(hiddens, axis=1)]
+
+
 def _unrolled_lstm(
     node: Node, weight: QuantizedTensor, projected: Tensor, hidden: Tensor | None, cell: Tensor | None, *_: None
 ) -> list[Tensor]:
@@ -106,5 +130,8 @@ def _unrolled_lstm(
 _PRODUCTS: dict[str, Callable[..., list[Tensor]]] = {
     "linear": _linear,
     "grouped_linear": _linear,
+    "conv": _conv,
+    "grouped_conv": _conv,
     "lstm": _unrolled_lstm,
+    "gru": _unrolled_gru,
 }

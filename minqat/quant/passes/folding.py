@@ -36,16 +36,18 @@ def fold_batch_norms(graph: Graph) -> Graph:
 
 
 def _layer_before(norm: Node, wiring: Wiring, graph: Graph) -> Node | None:
-    """The linear op whose outputs are a norm's channels and feed nothing else, if there is one."""
+    """The linear op or convolution whose outputs are a norm's channels and feed nothing else, if there is one."""
     x, channel_axis = norm[0], 1
-    if moves := wiring.match(x, "transpose"):  # a convolution's outputs, on their way to channels first
-        x, channel_axis = moves[0][0], moves[0].attrs["axes"][channel_axis]
-    chain = wiring.match(x, "linear") or wiring.match(x, "grouped_linear", "reshape")
+    squeezed = wiring.match(x, "transpose", "reshape")  # a sequence was an image of one row
+    if moves := squeezed if squeezed and squeezed[1][0].shape[:2] == x.shape[:2] else wiring.match(x, "transpose"):
+        x, channel_axis = moves[0][0], moves[0].attrs["axes"][channel_axis]  # outputs on their way to channels first
+    convolution = wiring.match(x, "conv") or wiring.match(x, "grouped_conv")
+    chain = convolution or wiring.match(x, "linear") or wiring.match(x, "grouped_linear", "reshape")
     if not chain or channel_axis != x.ndim - 1:
         return None
     layer = chain[0]
     rows = layer.outputs[0].shape[: 1 - layer[1].ndim]
-    return layer if rows == x.shape[:-1] and not graph.is_batched(layer[1]) else None
+    return layer if (convolution or rows == x.shape[:-1]) and not graph.is_batched(layer[1]) else None
 
 
 def _folded(norm: Node, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -5,9 +5,10 @@ It walks the float graph under capture, so what it calls becomes the prepared gr
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -24,6 +25,8 @@ from minqat.formats.qparams import QParams
 from minqat.ops.normalize import NORMALISED_SCALE
 from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.learned import LearnedFakeQuantize, LearnedWeightQuantizer
+from minqat.quant.passes.masks import mask_reaches
+from minqat.quant.passes.pins import Pin, pinned_quantizer
 from minqat.quant.recipe import Recipe, matches
 from minqat.quant.weights import FormatQuantizer, Quantizer, WeightQuantizer
 
@@ -40,7 +43,8 @@ class _Uses:
         self.outputs = {tensor.key for tensor in graph.outputs}  # an output, or the source of one's codes
         self.wide: set[object] = set()
         self.needs_one_grid = set(self.outputs)
-        wiring = Wiring(graph)
+        self.pinned: set[object] = set()  # bound for a grid that came with the model
+        self.wiring = wiring = Wiring(graph)
         for node in reversed(wiring.nodes):
             role = node.op.role or Role()
             for index, tensor in enumerate(node.inputs):
@@ -53,11 +57,14 @@ class _Uses:
                 for demand in (self.outputs, self.wide, self.needs_one_grid) if role.kind != "rounds" else ():
                     if node.outputs[0].key in demand:
                         demand.add(tensor.key)
+                leads_to_pin = role.pins or (role.kind == "moves" and node.outputs[0].key in self.pinned)
+                if leads_to_pin and not role.enters_images and len(wiring.consumers(tensor)) == 1:
+                    self.pinned.add(tensor.key)
         # Moving commutes with rounding, so these are rounded once, after the move, and on a tighter range.
         self.only_moved = {
             tensor.key
             for node in wiring.nodes
-            if node.op.role and node.op.role.kind == "moves" and not node.op.role.windows
+            if node.op.role and node.op.role.kind == "moves" and not node.op.role.enters_images
             for tensor in node.operands
             if len(wiring.consumers(tensor)) == 1
         }
@@ -70,26 +77,35 @@ class Placement:
         recipe: Recipe,
         wide_scopes: Sequence[str],
         earlier: Mapping[tuple[str, Kind | None], Quantizer],
+        additive_masks: Collection[int] = (),
     ) -> None:
-        """`earlier` has the quantizers of an earlier placement, by name and kind, which keep what they have learned."""
+        """`earlier` has the quantizers of an earlier placement, by name and kind, which keep what they have learned.
+
+        `additive_masks` are the inputs that hold only 0 and huge negative numbers, which no observer may see.
+        """
+        self._additive_masks, self._mask_reaches = additive_masks, mask_reaches(graph)
         self._earlier, self.kinds = earlier, dict[str, Kind]()
         self.graph, self.recipe, self.wide_scopes = graph, recipe, wide_scopes
         self.quantizers: dict[str, Quantizer] = {}
         self._names: list[str] = []  # all that an override could match
         self._uses, self._device = _Uses(graph), graph.inputs[0].device
-        self._has_images = any(node.op.role and node.op.role.windows for node in graph.nodes)
+        self._has_images = any(node.op.role and node.op.role.enters_images for node in graph.nodes)
         self._grid_of = functools.cache(lambda quantizer: quantizer.live_grid())  # a learned one is computed once
         # By the keys of the float graph:
-        self._rounded_by: dict[object, FakeQuantize] = {}
+        self._rounded_by: dict[object, FakeQuantize | Pin] = {}
         self._waiting: dict[object, list[str]] = {}  # to be rounded after a move: the ops that it came through
         self._grouped: set[object] = set()
 
     def __call__(self, *inputs: Tensor) -> Any:
-        rounded = [
-            self._round(x, source.key, [f"input.{index}"], is_input=True) if x.dtype.kind == "f" else x
-            for index, (x, source) in enumerate(zip(inputs, self.graph.inputs))
-        ]
-        return self.graph.interpret(rounded, self._run)
+        return self.graph.interpret([self._round_input(*each) for each in enumerate(inputs)], self._run)
+
+    def _round_input(self, index: int, x: Tensor) -> Tensor:
+        key, name = self.graph.inputs[index].key, f"input.{index}"
+        if x.dtype.kind != "f" or key in self._uses.pinned:
+            return x
+        if index in self._additive_masks:
+            return self._apply(self._site_quantizer(name, Site("mask", fraction_bits=0)), x, key, name)
+        return self._round(x, key, [name], is_input=True)
 
     def require_overrides_match(self) -> None:
         for pattern in self.recipe.overrides:
@@ -112,6 +128,9 @@ class Placement:
     def _run(self, node: Node, arguments: list[Any]) -> Sequence[Tensor]:
         role, result = node.op.role, node.outputs[0]
         if role is None or not self.graph.is_batched(result) or result.dtype.kind != "f":
+            return replay_node(node, arguments)
+        if role.pins:
+            self._rounded_by[result.key] = Pin(arguments[1])
             return replay_node(node, arguments)
         if role.kind != "vanishes":
             self._round_constants(node, role, arguments)
@@ -138,13 +157,16 @@ class Placement:
             recipe = self._recipe_at([name])
             if not recipe.enabled:
                 continue
+            quantizer: WeightQuantizer | FormatQuantizer | None
             if is_weight and role.channel_axes:
                 axes = role.channel_axes - (not recipe.weight_per_channel)
-                quantizer = self._weight_quantizer(name, recipe, tensor.shape, axes)
+                quantizer = pinned_quantizer(self._uses.wiring, tensor, role.channel_axes, recipe.weight_bits)
+                quantizer = quantizer or self._weight_quantizer(name, recipe, tensor.shape, axes)
                 source = self._rounded_by.get(node[0].key)
                 input_grid = self._grid_of(source) if source else None
             else:
-                quantizer = WeightQuantizer(Codes(WIDE, symmetric=True), 0)
+                quantizer = None if is_weight else pinned_quantizer(self._uses.wiring, tensor, 0, WIDE)
+                quantizer = quantizer or WeightQuantizer(Codes(WIDE, symmetric=True), 0)
                 input_grid = State(QParams(NORMALISED_SCALE, 0, -1, 1).rows())
             quantizer = self._add(name, quantizer)
             with setting(scope=name):
@@ -180,10 +202,10 @@ class Placement:
             )
         names = [node.name]
         if role.kind != "rounds":
-            sources = sources[:1] if role.kind == "vanishes" else sources
+            sources = sources if role.kind == "moves" else sources[:1]
             names += [name for source in sources for name in self._waiting.get(source, ())]
             grids = {self._rounded_by.get(source) for source in sources}
-            if len(names) == len(grids) == 1:  # the codes pass through as they are
+            if len(names) == len(grids) == 1 and not role.clips:  # the codes pass through as they are
                 if quantizer := grids.pop():
                     self._rounded_by[key] = quantizer
                 return result
@@ -196,7 +218,11 @@ class Placement:
         name, uses = names[0], self._uses
         if is_port := is_input or key in uses.outputs:
             recipe = self._recipe_at(names, activation_bits=self.recipe.io_bits)
-        elif key in uses.wide or any(matches(each, scope) for each in names for scope in self.wide_scopes):
+        elif (
+            key in uses.wide
+            or key in self._mask_reaches
+            or any(matches(each, scope) for each in names for scope in self.wide_scopes)
+        ):
             recipe = self._recipe_at(names, activation_bits=WIDE)
         else:
             recipe = self._recipe_at(names)
@@ -204,6 +230,8 @@ class Placement:
             self._grouped.discard(key)
         if not recipe.enabled:
             return x
+        if self._mask_reaches.get(key, 0) > recipe.min_reach:
+            recipe = dataclasses.replace(recipe, min_reach=self._mask_reaches[key])
         codes = Codes(recipe.activation_bits, symmetric=recipe.activation_symmetric)
         if not recipe.activation_per_channel or x.ndim < 2 or codes.bits == WIDE:
             axis, channels = (GROUP_AXIS, x.shape[GROUP_AXIS]) if key in self._grouped else (None, 1)

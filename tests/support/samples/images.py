@@ -1,8 +1,8 @@
 """Samples for `minqat.ops.images`."""
 
 import numpy as np
-
 from minqat.ops.images import batch_norm, patches
+
 from tests.support.samples.common import SAMPLES, Sample, normal
 
 

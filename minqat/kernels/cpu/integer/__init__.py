@@ -3,6 +3,6 @@
 A kernel with `Items` runs on int32 where the op's proved bounds allow it, and otherwise on int64.
 """
 
-from minqat.kernels.cpu.integer import dense, elementwise, lstm, normalize
+from minqat.kernels.cpu.integer import conv, dense, elementwise, gru, lstm, normalize, patches
 
-__all__ = ["dense", "elementwise", "lstm", "normalize"]
+__all__ = ["conv", "dense", "elementwise", "gru", "lstm", "normalize", "patches"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from minqat.core.op import Array
 from minqat.formats.qparams import QParams, by_group
 from minqat.integer.fixed_point import CODE
 from minqat.integer.ops.dense import accumulator_bound, centred_weight, embedding_table
-from minqat.kernels.cpu.dense import table_layout
+from minqat.kernels.cpu.dense import panel_width, table_layout
 from minqat.kernels.cpu.integer.requantize import (
     NARROW,
     group_requantizers,
@@ -22,13 +22,27 @@ from minqat.kernels.cpu.integer.requantize import (
     requantizer_table,
     shifted,
 )
-from minqat.kernels.cpu.lanes import Ints, Items, Longs, Routine, Shorts, convert, invoke, load, offset, splat, store
+from minqat.kernels.cpu.lanes import (
+    Ints,
+    Items,
+    Longs,
+    Routine,
+    Shorts,
+    absent,
+    convert,
+    invoke,
+    load,
+    offset,
+    splat,
+    store,
+)
 from minqat.kernels.cpu.matmul import product_of
 from minqat.kernels.cpu.movement import copy
-from minqat.kernels.cpu.program import Kernel, Program, launches
-from minqat.kernels.primitives import LANES
+from minqat.kernels.cpu.program import Kernel, Program, Scratch, launches
+from minqat.kernels.primitives import LANES, inline
 
 _BLOCK = 48  # rows whose sums are rescaled while they are still in cache
+_LEAST_RUN = 16  # pairs. Shorter sums in int32 do not repay widening them
 
 
 @Kernel
@@ -49,7 +63,7 @@ def packed_weight(centred: Array, wide: bool) -> tuple[int, Array]:
     """The product routine, and (..., outputs, inputs) as it reads them: transposed, with an even count of inputs."""
     even = np.pad(centred, [(0, 0)] * (centred.ndim - 1) + [(0, centred.shape[-1] % 2)])
     if wide:
-        return _wide_product.compiled().address, np.ascontiguousarray(even.swapaxes(-1, -2))
+        return _wide_product.compiled().address, np.ascontiguousarray(even.swapaxes(-1, -2), np.int64)
     pairs = np.ascontiguousarray(even, np.int16).view(np.int32)
     return product_of(np.int32), np.ascontiguousarray(pairs.swapaxes(-1, -2))
 
@@ -67,40 +81,80 @@ def in_pairs(program: Program, x: Array) -> Array:
     return even
 
 
+@inline
+def _requantize_block(
+    sums: Items, requantizers: Items, y: Shorts, count: int, group: int, groups: int, width: int
+) -> None:
+    for i in range(0, width, LANES):
+        n = width - i
+        requantizer = load_requantizers(requantizers, group * width + i, groups * width, n)
+        for row in range(count):
+            store(y, (row * groups + group) * width + i, requantize(load(sums, row * width + i, n), requantizer), n)
+
+
 @Kernel
 def _linear(
-    product: Routine, x: Shorts, weight: Items, bias: Items, requantizers: Items, y: Shorts, sums: Items,
-    rows: int, groups: int, pairs: int, width: int, weights: int,
+    product: Routine, x: Shorts, y: Shorts, rows: int, weight: Items, bias: Items, requantizers: Items, sums: Items,
+    groups: int, pairs: int, width: int, panel: int, depth: int,
 ) -> None:  # fmt: skip
+    """The weight is (groups, width / panel, depth, panel)."""
     for start in range(0, rows, _BLOCK):
         count = min(_BLOCK, rows - start)
         for group in range(groups):
-            at = start * groups + group
-            a, b, initial = offset(x, 2 * at * pairs), offset(weight, group * weights), offset(bias, group * width)
-            invoke(product, (a, groups * pairs, 1, b, width, initial, 0, sums, width, count, width, pairs))
-            for i in range(0, width, LANES):
-                n = width - i
-                requantizer = load_requantizers(requantizers, group * width + i, groups * width, n)
-                for row in range(count):
-                    store(
-                        y, (at + row * groups) * width + i, requantize(load(sums, row * width + i, n), requantizer), n
-                    )
+            a = offset(x, 2 * (start * groups + group) * pairs)
+            for column in range(0, width, panel):
+                b, initial = offset(weight, (group * width + column) * depth), offset(bias, group * width + column)
+                c = offset(sums, column)
+                invoke(product, (a, groups * pairs, 1, b, panel, initial, 0, c, width, count, panel, pairs))
+            _requantize_block(sums, requantizers, offset(y, start * groups * width), count, group, groups, width)
+
+
+@Kernel
+def _long_linear(
+    product: Routine, x: Shorts, y: Shorts, rows: int, weight: Ints, bias: Longs, requantizers: Longs, sums: Longs,
+    groups: int, pairs: int, width: int, panel: int, part: Ints, run: int,
+) -> None:  # fmt: skip
+    """The same for sums past int32, as of 16-bit codes. They are made of `run` pairs at a time, which do fit it."""
+    for start in range(0, rows, _BLOCK):
+        count = min(_BLOCK, rows - start)
+        for group in range(groups):
+            for column in range(0, width, panel):
+                for k in range(0, pairs, run):
+                    a = offset(x, 2 * ((start * groups + group) * pairs + k))
+                    b, depth = offset(weight, (group * width + column) * pairs + k * panel), min(run, pairs - k)
+                    invoke(product, (a, groups * pairs, 1, b, panel, absent(part), 0, part, panel, count, panel, depth))
+                    for row in range(count):
+                        total = offset(sums, row * width + column)
+                        so_far = total if k else offset(bias, group * width + column)
+                        for i in range(0, panel, LANES):
+                            n = panel - i
+                            store(total, i, load(so_far, i, n) + convert(load(part, row * panel + i, n), np.int64), n)
+            _requantize_block(sums, requantizers, offset(y, start * groups * width), count, group, groups, width)
+
+
+def linear_calls(
+    program: Program, *, grids: Sequence[QParams], out: QParams, weight: Array, multiplier: Array, shift: Array,
+    bias: Array | None = None, weight_zero: Array | None = None,
+) -> Callable[[Array | Scratch, Array, int], None]:  # fmt: skip
+    """A function that adds the layer's call on (x in pairs, y, rows). All such calls share one packed weight."""
+    centred, (width, inputs) = centred_weight(weight, weight_zero), weight.shape[-2:]
+    bound, panel = accumulator_bound(grids[0], centred, bias), panel_width(weight.shape)
+    requantizers = requantizer_table(out, multiplier, shift, NARROW if needs_int64(centred, bound) else bound)
+    run = (NARROW - 1) // (2 * max(-grids[0].qmin, grids[0].qmax) * max(1, int(np.abs(centred).max())))
+    is_wide = requantizers.dtype == np.int64
+    in_runs = is_wide and min(run, inputs) >= _LEAST_RUN and np.abs(centred).max() < 2**15
+    product, packed = packed_weight(centred.reshape(-1, panel, inputs), is_wide and not in_runs)
+    # The zero point moves into the bias. A sum may wrap on its way, since it ends within range.
+    start = ((0 if bias is None else bias) - by_group(grids[0].zero_point) * centred.sum(-1)).astype(requantizers.dtype)
+    sizes = math.prod(weight.shape[:-2]), (inputs + 1) // 2, width, panel
+    constants = packed, start, requantizers, program.scratch(_BLOCK * width, 8), *sizes
+    kernel, last = (_long_linear, (program.scratch(_BLOCK * panel), run)) if in_runs else (_linear, packed.shape[1:2])
+    return lambda x, y, rows: program.add(kernel, product, x, y, rows, *constants, *last)
 
 
 @launches("int_linear")
-def linear(
-    program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, weight: Array, multiplier: Array,
-    shift: Array, bias: Array | None = None, weight_zero: Array | None = None,
-) -> None:  # fmt: skip
-    centred = centred_weight(weight, weight_zero)
-    bound = accumulator_bound(grids[0], centred, bias)
-    requantizers = requantizer_table(out, multiplier, shift, NARROW if needs_int64(centred, bound) else bound)
-    product, packed = packed_weight(centred, requantizers.dtype == np.int64)
-    # The zero point moves into the bias. A sum may wrap on its way, since it ends within range.
-    start = ((0 if bias is None else bias) - by_group(grids[0].zero_point) * centred.sum(-1)).astype(requantizers.dtype)
-    groups, width, x = math.prod(weight.shape[:-2]), weight.shape[-2], in_pairs(program, x)
-    sizes = y.size // (groups * width), groups, x.shape[-1] // 2, width, packed.size // groups
-    program.add(_linear, product, x, packed, start, requantizers, y, program.scratch(_BLOCK * width, 8), *sizes)
+def linear(program: Program, x: Array, y: Array, **constants: Any) -> None:
+    linear_calls(program, **constants)(in_pairs(program, x), y, y.size // math.prod(constants["weight"].shape[:-1]))
 
 
 @Kernel

@@ -23,7 +23,7 @@ from minqat.kernels.cpu.lanes import Items, Shorts, convert, load, offset, splat
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.cpu.tiles import PERMUTED, permute
 from minqat.kernels.integer_formulas import Whole
-from minqat.kernels.primitives import LANES, inline
+from minqat.kernels.primitives import LANES, inline, where
 from minqat.kernels.strides import walk_views
 
 
@@ -35,6 +35,11 @@ def _sum_of(a: Whole, b: Whole, factors: Any, requantizer: Requantizer) -> Whole
 @inline
 def _product_of(a: Whole, b: Whole, factors: Any, requantizer: Requantizer) -> Whole:
     return requantize(a * b, requantizer)
+
+
+@inline
+def _quotient_of(a: Whole, b: Whole, factors: Any, requantizer: Requantizer) -> Whole:
+    return shifted(a * factors[0] / where(b == 0, 1, b), requantizer)
 
 
 def _define_binary(formula: Callable[..., Any]) -> Kernel:
@@ -60,7 +65,7 @@ def _define_binary(formula: Callable[..., Any]) -> Kernel:
     return binary
 
 
-_add, _multiply = _define_binary(_sum_of), _define_binary(_product_of)
+_add, _multiply, _divide = map(_define_binary, (_sum_of, _product_of, _quotient_of))
 
 
 def _group_walks(groups: int, *arrays: Array) -> Iterator[tuple[int, list[Any]]]:
@@ -98,6 +103,14 @@ def multiply(
     _launch(program, _multiply, requantizers, grids, [0, 0], *buffers)
 
 
+@launches("int_divide")
+def divide(
+    program: Program, *buffers: Array, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
+) -> None:
+    requantizers = group_requantizers(out, len(shift), np.ones_like(shift), shift)
+    _launch(program, _divide, requantizers, grids, [multiplier, 0], *buffers)
+
+
 @Kernel
 def _look_up(table: Shorts, qmin: int, entries: int, x: Shorts, y: Shorts, rows: int, groups: int, width: int) -> None:
     for row in range(rows):
@@ -119,7 +132,7 @@ def whole_table(table: Array, source: QParams) -> Array:
 
 @launches("int_table")
 def look_up(
-    program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, table: Array, function: str
+    program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, table: Array, **named: Any
 ) -> None:
     whole = whole_table(table, grids[0])
     whole = np.ascontiguousarray(np.pad(whole, [(0, 0), (0, max(0, 256 - whole.shape[1]))]))

@@ -9,9 +9,10 @@ import numpy as np
 
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams
-from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, RECIPROCAL_BITS, attention_bounds
+from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, HIDDEN_CODE, RECIPROCAL_BITS, attention_bounds
 from minqat.kernels.cpu.integer.requantize import FIELDS, NARROW, group_requantizers, read_requantizer, requantize
 from minqat.kernels.cpu.lanes import (
+    Ints,
     Items,
     Longs,
     Routine,
@@ -23,10 +24,12 @@ from minqat.kernels.cpu.lanes import (
     invoke,
     load,
     offset,
+    present,
     splat,
     store,
     total,
 )
+from minqat.kernels.cpu.movement import copy
 from minqat.kernels.cpu.program import Kernel, Program, launches
 from minqat.kernels.integer_formulas import between, exponent_of, gained, inverse_deviation, probability
 from minqat.kernels.primitives import LANES, maximum, where
@@ -110,21 +113,32 @@ def _padded(size: int) -> int:
 
 
 @Kernel
-def _softmax(normalise: Routine, scoring: Longs, x: Shorts, y: Shorts, row: Items, size: int, width: int) -> None:
+def _softmax(
+    normalise: Routine, scoring: Longs, x: Shorts, mask: Shorts, y: Shorts, row: Ints, size: int, width: int,
+    lowest_seen: int, highest_seen: int,
+) -> None:  # fmt: skip
     for start in range(0, size, width):
         for i in range(0, width, LANES):
-            store(row, i, convert(load(x, start + i, width - i), row), LANES)
+            scores = convert(load(x, start + i, width - i), np.int32)
+            if present(mask):
+                flags = convert(load(mask, start + i, width - i), np.int32)
+                scores = where((flags < lowest_seen) | (flags > highest_seen), HIDDEN_CODE, scores)
+            store(row, i, scores, LANES)
         invoke(normalise, (scoring, row, width))
         for i in range(0, width, LANES):
             store(y, start + i, convert(load(row, i, LANES), np.int16), width - i)
 
 
 @launches("int_softmax")
-def softmax(program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, **scoring: Array) -> None:
-    row = np.zeros(_padded(x.shape[-1]), np.int32)
-    program.add(
-        _softmax, _probabilities.compiled(row.dtype).address, _scoring(**scoring), x, y, row, x.size, x.shape[-1]
-    )
+def softmax(
+    program: Program, x: Array, *buffers: Array, grids: Sequence[QParams], out: QParams, threshold: Any = 0,
+    **scoring: Array,
+) -> None:  # fmt: skip
+    (*masks, y), row = buffers, np.zeros(_padded(x.shape[-1]), np.int32)
+    for mask in masks:  # a row of it is read before that row of the result is written
+        copy(program, mask, y)
+    normalise, seen = _probabilities.compiled(row.dtype).address, grids[-1].zero_point[0] + [-threshold, threshold]
+    program.add(_softmax, normalise, _scoring(**scoring), x, y if masks else None, y, row, x.size, x.shape[-1], *seen)
 
 
 @Kernel

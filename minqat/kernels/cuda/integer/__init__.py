@@ -3,6 +3,6 @@
 Sums are int64, except products of 8-bit codes and 8-bit weights, which go four at a time through dp4a.
 """
 
-from minqat.kernels.cuda.integer import dense, elementwise, lstm, normalize
+from minqat.kernels.cuda.integer import conv, dense, elementwise, gru, lstm, normalize, patches
 
-__all__ = ["dense", "elementwise", "lstm", "normalize"]
+__all__ = ["conv", "dense", "elementwise", "gru", "lstm", "normalize", "patches"]

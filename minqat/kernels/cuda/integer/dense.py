@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -125,24 +125,33 @@ def _int_linear_wide(
         y[row * outputs + column] = _output(total, group * outputs + column, requantizers)
 
 
-@launches("int_linear")
-def linear(
-    program: Program, x: DeviceArray, y: DeviceArray, *, grids: Sequence[QParams], out: QParams, weight: Array,
-    multiplier: Array, shift: Array, bias: Array | None = None, weight_zero: Array | None = None,
-) -> None:  # fmt: skip
+def linear_jobs(
+    program: Program, *, grids: Sequence[QParams], out: QParams, weight: Array, multiplier: Array, shift: Array,
+    bias: Array | None = None, weight_zero: Array | None = None,
+) -> Callable[[DeviceArray, DeviceArray], None]:  # fmt: skip
+    """A function that adds the layer's job on (x, y). All such jobs share one packed weight."""
     centred, (outputs, inputs) = centred_weight(weight, weight_zero), weight.shape[-2:]
     groups, narrow = math.prod(weight.shape[:-2]), fits_dp4a(centred, grids[0])
-    centre, rows = byte_centre(grids[0]) if narrow else 0, y.size // (groups * outputs)
+    centre = byte_centre(grids[0]) if narrow else 0
     start = (0 if bias is None else bias) + (centre - by_group(grids[0].zero_point)) * centred.sum(-1)
     words, requantizers = by_term(centred, narrow), requantizer_table(out, multiplier, shift, start)
     if narrow:
         words, requantizers = _padded(_padded(words, -2, _WORDS), -1, _WIDTH), _padded(requantizers, -2, _WIDTH)
-    arguments = x, program.constant(words), program.constant(requantizers), y, rows, groups, inputs, outputs
-    if narrow:
-        blocks = ceil_divide(rows, _HEIGHT) * groups * ceil_divide(outputs, _WIDTH)
-        program.add(_int_linear, blocks, *arguments, centre, shared_bytes=4 * _WORDS * _PANEL_ROW)
-    else:
-        program.spread(_int_linear_wide, y.size, *arguments)
+    constants = program.constant(words), program.constant(requantizers)
+
+    def add(x: DeviceArray, y: DeviceArray) -> None:
+        rows = y.size // (groups * outputs)
+        arguments = x, *constants, y, rows, groups, inputs, outputs
+        if narrow:
+            blocks = ceil_divide(rows, _HEIGHT) * groups * ceil_divide(outputs, _WIDTH)
+            program.add(_int_linear, blocks, *arguments, centre, shared_bytes=4 * _WORDS * _PANEL_ROW)
+        else:
+            program.spread(_int_linear_wide, y.size, *arguments)
+
+    return add
+
+
+launches("int_linear")(lambda program, x, y, **constants: linear_jobs(program, **constants)(x, y))
 
 
 @Kernel

@@ -10,7 +10,6 @@ from minqat.formats.qparams import QParams, by_group
 from minqat.integer.fixed_point import table_spacing
 from minqat.kernels.cuda.elementwise import repeated
 from minqat.kernels.cuda.integer.requantize import (
-    look_up,
     own_field,
     padded_table,
     requantize,
@@ -18,12 +17,13 @@ from minqat.kernels.cuda.integer.requantize import (
     requantizer_table,
     shifted,
 )
-from minqat.kernels.cuda.intrinsics import QUAD, each, offset
+from minqat.kernels.cuda.intrinsics import QUAD, each, offset, split
 from minqat.kernels.cuda.kernel import Ints, Kernel, Longs, Shorts, ShortsOut
 from minqat.kernels.cuda.memory import DeviceArray
 from minqat.kernels.cuda.program import Program, launches
 from minqat.kernels.cuda.rounding import channel_of
 from minqat.kernels.cuda.threads import position, read, write
+from minqat.kernels.integer_formulas import look_up
 from minqat.kernels.primitives import inline
 
 
@@ -38,6 +38,13 @@ def _sum_of(a: int, b: int, requantizer: Longs) -> int:
 @inline
 def _product_of(a: int, b: int, requantizer: Longs) -> int:
     return requantize((a - own_field(requantizer, 0)) * (b - own_field(requantizer, 1)), requantizer)
+
+
+@inline
+def _quotient_of(a: int, b: int, requantizer: Longs) -> int:
+    total, divisor = (a - own_field(requantizer, 0)) * requantizer[0], b - own_field(requantizer, 1)
+    quotient = split(abs(total), max(1, abs(divisor)))[0]
+    return shifted(-quotient if (total < 0) != (divisor < 0) else quotient, requantizer)
 
 
 def _define_binary(name: str, formula: Callable[..., Any]) -> Kernel:
@@ -56,6 +63,7 @@ def _define_binary(name: str, formula: Callable[..., Any]) -> Kernel:
 
 
 _ADD, _MULTIPLY = _define_binary("int_add", _sum_of), _define_binary("int_multiply", _product_of)
+_DIVIDE = _define_binary("int_divide", _quotient_of)
 
 
 def _groups_and_width(y: DeviceArray, groups: int) -> tuple[int, int]:
@@ -89,6 +97,13 @@ def multiply(
     _add_binary(program, _MULTIPLY, buffers, grids, out, shift, [multiplier])
 
 
+@launches("int_divide")
+def divide(
+    program: Program, *buffers: DeviceArray, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
+) -> None:
+    _add_binary(program, _DIVIDE, buffers, grids, out, shift, [multiplier])
+
+
 @Kernel
 def _int_table(
     block: int, x: Shorts, table: Ints, y: ShortsOut,
@@ -108,7 +123,7 @@ def apply_table(
     grids: Sequence[QParams],
     out: QParams,
     table: Array,
-    function: str,
+    **named: Any,
 ) -> None:
     rows, spacing = padded_table(program, table), table_spacing(table, grids[0])
     sizes = rows.shape[1], grids[0].qmin, spacing, y.size, *_groups_and_width(y, len(table))

@@ -13,7 +13,6 @@ from minqat.integer.fixed_point import Q12, table_spacing
 from minqat.integer.ops.dense import centred_weight
 from minqat.kernels.cuda.integer.dense import by_term, byte_centre, fits_dp4a
 from minqat.kernels.cuda.integer.requantize import (
-    look_up,
     own_field,
     padded_table,
     requantize,
@@ -26,6 +25,7 @@ from minqat.kernels.cuda.kernel import THREADS, Ints, Kernel, Longs, Shorts, Sho
 from minqat.kernels.cuda.lstm import require_shared_memory
 from minqat.kernels.cuda.memory import DeviceArray
 from minqat.kernels.cuda.program import Program, launches
+from minqat.kernels.integer_formulas import look_up
 from minqat.kernels.primitives import inline
 
 

@@ -10,21 +10,21 @@ import numpy as np
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams, by_group
 from minqat.integer.fixed_point import CODE
-from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, RECIPROCAL_BITS
+from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, HIDDEN_CODE, RECIPROCAL_BITS
+from minqat.kernels.cuda.elementwise import repeated
 from minqat.kernels.cuda.integer.requantize import (
-    look_up,
     own_field,
     padded_table,
     requantize,
     requantizer_at,
     requantizer_table,
 )
-from minqat.kernels.cuda.intrinsics import offset, split
+from minqat.kernels.cuda.intrinsics import offset, present, split
 from minqat.kernels.cuda.kernel import Ints, Kernel, Longs, LongsOut, Shorts, ShortsOut
 from minqat.kernels.cuda.memory import DeviceArray
 from minqat.kernels.cuda.program import Program, launches
 from minqat.kernels.cuda.threads import add_rows, my_row, position, team_maximum, team_sum
-from minqat.kernels.integer_formulas import exponent_of, gained, inverse_deviation, probability
+from minqat.kernels.integer_formulas import exponent_of, gained, inverse_deviation, look_up, probability
 from minqat.kernels.primitives import inline
 
 
@@ -84,20 +84,26 @@ def _scoring(
 
 @Kernel
 def _int_softmax(
-    block: int, x: Shorts, scores: LongsOut, y: ShortsOut, table: Ints, multiplier: int, shift: int,
-    rows: int, width: int, team: int,
+    block: int, x: Shorts, mask: Shorts, scores: LongsOut, y: ShortsOut, table: Ints, multiplier: int, shift: int,
+    mask_zero: int, threshold: int, rows: int, width: int, team: int,
 ) -> None:  # fmt: skip
     row, columns, _ = my_row(block, rows, width, team)
     scores = offset(scores, row * width)
     for i in columns:
-        scores[i] = x[row * width + i]
+        is_hidden = present(mask) and abs(mask[row * width + i] - mask_zero) > threshold
+        scores[i] = HIDDEN_CODE if is_hidden else x[row * width + i]
     _probabilities(scores, offset(y, row * width), columns, width, (table, multiplier, shift), team)
 
 
 @launches("int_softmax")
-def softmax(program: Program, x: DeviceArray, y: DeviceArray, *, grids: object, out: QParams, **scoring: Array) -> None:
-    scores, width = program.scratch(x.size, np.int64), x.shape[-1]
-    add_rows(program, _int_softmax, x.size // width, width, x, scores, y, *_scoring(program, **scoring))
+def softmax(
+    program: Program, x: DeviceArray, *buffers: DeviceArray, grids: Sequence[QParams], out: QParams,
+    threshold: Any = 0, **scoring: Array,
+) -> None:  # fmt: skip
+    (*masks, y), width = buffers, x.shape[-1]
+    arrays = x, repeated(program, masks[0], x) if masks else None, program.scratch(x.size, np.int64), y
+    numbers = *_scoring(program, **scoring), grids[-1].zero_point[0], int(threshold)
+    add_rows(program, _int_softmax, x.size // width, width, *arrays, *numbers)
 
 
 @Kernel

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams, by_group
 from minqat.kernels.cuda.intrinsics import offset
-from minqat.kernels.cuda.kernel import Ints, Longs
+from minqat.kernels.cuda.kernel import Longs
 from minqat.kernels.cuda.memory import DeviceArray
 from minqat.kernels.cuda.program import Program
-from minqat.kernels.integer_formulas import between, clamp, round_shift
+from minqat.kernels.integer_formulas import clamp, round_shift
 from minqat.kernels.primitives import inline
 
 _FIELDS = 8  # the multiplier, the shift, the zero point, the lowest and highest code, and three for the op's own use
@@ -48,9 +48,3 @@ def requantize(total: int, requantizer: Longs) -> int:
 def padded_table(program: Program, table: Array) -> DeviceArray:
     """With one more entry in each row, so that `look_up` may always read the next."""
     return program.constant(np.pad(table, [(0, 0), (0, 1)]).astype(np.int32))
-
-
-@inline
-def look_up(table: Ints, position: int, spacing: int) -> int:
-    below = np.int64(table[position >> spacing])
-    return between(below, table[(position >> spacing) + 1] - below, position, spacing)

@@ -1,0 +1,96 @@
+"""The pass that folds a constant which is added to a layer's result, or which scales it, into that layer.
+
+As with batch norm, the folded weight and bias are computed in the graph, so the constant still learns.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minqat.core.graph import Graph, replay_node, walk
+from minqat.core.op import Shape
+from minqat.core.rewrite import Wiring, rewrite
+from minqat.core.tape import Node, setting
+from minqat.core.tensor import State, Tensor, call
+
+
+class _Step(NamedTuple):
+    op: str
+    constant: Tensor
+
+
+def _as_step(node: Node, graph: Graph) -> tuple[Tensor, _Step] | None:
+    """The tensor that a node shifts or scales by a constant, and how."""
+    if node.op.name not in ("add", "subtract", "multiply", "divide"):
+        return None
+    x, constant = node.operands
+    if node.op.name in ("add", "multiply") and graph.is_batched(constant):
+        x, constant = constant, x
+    fits = graph.is_batched(x) and not graph.is_batched(constant) and x.shape == node.outputs[0].shape
+    return (x, _Step(node.op.name, constant)) if fits else None
+
+
+def _axis_before(move: Node, axis: int) -> int | None:
+    """The axis of a move's input that becomes this one of its result, if one does."""
+    if "axes" in move.attrs:
+        return move.attrs["axes"][axis]
+    before, after = move[0].shape, move.outputs[0].shape
+    place = after[axis], math.prod(after[axis + 1 :])
+    return next((at for at in range(len(before)) if (before[at], math.prod(before[at + 1 :])) == place), None)
+
+
+def _layer_for(x: Tensor, step: _Step, graph: Graph, wiring: Wiring, folded: Mapping[Node, Tensor]) -> Node | None:
+    """The layer that can take a step, found by going back through what commutes with it."""
+    axes = [at for at, size in enumerate(step.constant.shape, x.ndim - step.constant.ndim) if size > 1]
+    if len(axes) > 1:
+        return None
+    axis, scales = axes[0] if axes else None, step.op in ("multiply", "divide")
+    while (node := wiring.producer(x)) and len(wiring.consumers(x)) == 1:
+        if node.op.role and node.op.role.bias is not None:
+            is_plain = node.op.name != "grouped_linear" and not any(map(graph.is_batched, node.operands[1:]))
+            by_row = node.op.name != "layer_norm" or node[1].ndim == 1
+            return node if is_plain and by_row and axis in (None, x.ndim - 1) else None
+        if node.op.name in ("reshape", "transpose", "channels_last"):
+            if axes and (axis := _axis_before(node, axis or 0)) is None:
+                return None
+        elif node not in folded and not (node.op.name == "matmul" and scales and not axes):
+            return None
+        x = folded.get(node, node[0])
+    return None
+
+
+def _apply(step: _Step, constant: Tensor, weight: Tensor, bias: Tensor | None, channels: Shape) -> list[Tensor | None]:
+    constant = constant.reshape(channels if constant.size > 1 else [1] * len(channels))
+    if step.op in ("add", "subtract"):
+        return [weight, call(step.op, State(np.zeros(channels), weight.dtype) if bias is None else bias, constant)]
+    by_row = constant if weight.ndim == len(channels) else constant[..., None]
+    return [call(step.op, weight, by_row), None if bias is None else call(step.op, bias, constant)]
+
+
+def fold_constants(graph: Graph) -> Graph:
+    wiring, steps = Wiring(graph), defaultdict[Node, list[_Step]](list)
+    folded: dict[Node, Tensor] = {}  # each node that a layer takes over, and the tensor that it passes on
+    for node in wiring.nodes:
+        if (found := _as_step(node, graph)) and (layer := _layer_for(*found, graph, wiring, folded)):
+            folded[node] = found[0]
+            steps[layer].append(found[1])
+
+    def run(node: Node, arguments: list[Any]) -> Sequence[Tensor]:
+        if node in folded:
+            return [arguments[folded[node] is not node[0]]]
+        for step in steps.get(node, ()):
+            values: dict[object, Tensor] = {}  # the constant may be computed later in the graph than the layer is
+            walk(wiring.ancestors(step.constant), values, replay_node)
+            channels = node[1].shape if node.op.name == "layer_norm" else node[1].shape[:-1]
+            with setting(scope=node.name):
+                arguments[1:] = _apply(
+                    step, values.get(step.constant.key, step.constant), arguments[1], arguments[2], channels
+                )
+        return replay_node(node, arguments)
+
+    return rewrite(graph, run) if folded else graph
