@@ -1,7 +1,6 @@
 """Quantization-aware training in NumPy and Numba. Importing this loads only numpy and safetensors."""
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from minqat import ops as ops  # fills the op registry
@@ -13,7 +12,7 @@ from minqat.core.errors import MinqatError
 from minqat.core.tape import no_grad
 from minqat.core.tensor import Tensor
 from minqat.formats.tensor import QuantizedTensor
-from minqat.integer.lowering import convert
+from minqat.integer.conversion import convert
 from minqat.integer.model import IntegerModel, load
 from minqat.nn.random import manual_seed
 from minqat.quant import observers
@@ -31,10 +30,13 @@ from minqat.runtime.recompute import checkpoint
 
 if TYPE_CHECKING:
     from minqat import export, forecast, oracle
+    from minqat.compression.model import Compressed, compress
 else:
 
-    def __getattr__(name: str) -> ModuleType:
+    def __getattr__(name: str) -> object:
         """These load on first use, so that a deployed model does not wait for them."""
+        if name in ("Compressed", "compress"):
+            return getattr(importlib.import_module("minqat.compression.model"), name)
         if name not in ("export", "forecast", "oracle"):
             raise AttributeError(f"module 'minqat' has no attribute {name!r}")
         return importlib.import_module(f"minqat.{name}")
@@ -44,6 +46,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Comparison",
+    "Compressed",
     "Device",
     "DynamicModel",
     "FakeQuantize",
@@ -59,6 +62,7 @@ __all__ = [
     "can_quantize",
     "checkpoint",
     "compare",
+    "compress",
     "convert",
     "export",
     "fake_quantize",

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from minqat import __version__
+from minqat.cli.compress import compress
 from minqat.cli.console import LogToConsole, say, show
 from minqat.cli.export import export
 from minqat.cli.forecast import demo, evaluate, predict, report, train
@@ -26,6 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 COMMANDS: list[Callable[..., None]] = [
+    compress,
     demo,
     train,
     predict,

@@ -1,5 +1,7 @@
 """`minqat inspect`: what a file holds and, for a model, how each of its rounding sites does on a table."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,8 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from minqat.cli.console import JsonOption, results, say, show, show_json, show_table
+from minqat.cli.console import JsonOption, progress_display, results, say, show, show_json, show_table
 from minqat.cli.forecast import DateFormat, Decimal, Missing, Separator, TextEncoding, given
+from minqat.compression.costs import cost_line, costs
+from minqat.compression.diagnosis import diagnose, source_beside
+from minqat.compression.report import float_note, page, score_notes, score_table, site_note, site_table
+from minqat.compression.scoring import Facts
 from minqat.core.errors import MinqatError
 from minqat.export.gguf import open_gguf
 from minqat.forecast.audit import audit_on_table
@@ -17,12 +23,13 @@ from minqat.forecast.saved import MAX_HEADER_BYTES
 from minqat.formats.file import open_checkpoint
 from minqat.integer import file as model_file
 from minqat.integer.contents import contents
-from minqat.integer.model import load
+from minqat.integer.model import IntegerModel, load
+from minqat.io.files import refuse_to_replace, require_writable, write_bytes
 from minqat.io.safetensors import load_header
 
-Facts = dict[str, Any]
 _OTHER_FILES = {  # that minqat writes, by suffix
-    ".onnx": "an ONNX graph. Inspect the model that it was exported from",
+    ".onnx": "an ONNX graph. Inspect the model that it was exported from, or that minqat compress makes of it",
+    ".tflite": "a TFLite model. Inspect what minqat compress makes of it",
     ".c": "C source. Inspect the model that it was exported from",
     ".h": "C source. Inspect the model that it was exported from",
     ".json": "JSON, which any text editor shows",
@@ -34,7 +41,20 @@ _OTHER_FILES = {  # that minqat writes, by suffix
 def inspect(
     file: Annotated[Path, typer.Argument(help="A model, the folder of a run, or any safetensors or GGUF file.")],
     data: Annotated[
-        Path | None, typer.Option(help="Measure each rounding site on this table. It needs the run's training file.")
+        Path | None,
+        typer.Option(
+            help="Measure each rounding site on these samples, as compress takes them, or for a forecaster on this "
+            "table, which needs the run's training file."
+        ),
+    ] = None,
+    source: Annotated[
+        Path | None,
+        typer.Option(
+            help="The ONNX or TFLite file to score against.", show_default="the one that it came from, if beside it"
+        ),
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option("--report", "-o", metavar="FILE", help="Also write an HTML page.")
     ] = None,
     missing: Missing = None,
     date_format: DateFormat = None,
@@ -44,21 +64,41 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Show a model's layers, grids and bytes, or the tensors of any other file."""
-    spelling, path = given(locals(), "file", "data", "as_json"), model_path(file)
+    spelling, path = given(locals(), "file", "data", "source", "report", "as_json"), model_path(file)
     if path.is_file() and (other := _OTHER_FILES.get(path.suffix.lower())):
         raise MinqatError(f"{path} is {other}.")
+    if source is not None and data is None:
+        raise MinqatError("--source needs --data: the samples to compare the two on.")
+    if report is not None:
+        if report.suffix.lower() not in (".html", ".htm"):
+            raise MinqatError(f"A report is HTML, so its name must end in .html, unlike {report}.")
+        refuse_to_replace(report, "an input", *filter(None, [path, data, source]))
+        require_writable(report)
     is_gguf = path.suffix.lower() == ".gguf"
     header = {} if is_gguf else load_header(path, MAX_HEADER_BYTES)
     facts: Facts = {"file": str(path)}
     if is_model := header.get("format") == model_file.FORMAT or (data is not None and not is_gguf):
         model = load(path, "numpy")
         facts |= {"format": header["format"], "version": header["version"]} | contents(model, path.stat().st_size)
-        facts |= {} if data is None else audit_on_table(model, path.parent, data, **spelling)
-    elif data is not None:
-        raise MinqatError(f"--data is for a model that minqat train wrote, and {path} is a GGUF checkpoint.")
+        facts |= costs(model) | ({} if data is None else _measured(model, path, data, source, spelling))
+        if report is not None:
+            write_bytes(report, page(facts).encode(errors="replace"))
+    elif data is not None or report is not None:
+        kind = "a GGUF checkpoint" if is_gguf else "not one"
+        raise MinqatError(f"{'--data' if data else '--report'} is for an integer model, and {path} is {kind}.")
     else:
         facts |= _tensors(path, is_gguf, header)
     (show_json if as_json else _show_model if is_model else _show_tensors)(facts)
+
+
+def _measured(model: IntegerModel, path: Path, data: Path, source: Path | None, spelling: Facts) -> Facts:
+    if model.encoding and data.suffix.lower() not in (".npz", ".npy", ".safetensors"):
+        return audit_on_table(model, path.parent, data, **spelling)
+    with progress_display() as progress:
+        facts = diagnose(model, data, source or source_beside(model, path), progress)
+    for warning in facts["warnings"]:
+        say(f"Warning: {warning}")
+    return facts
 
 
 def _tensors(path: Path, is_gguf: bool, header: Mapping[str, Any]) -> Facts:
@@ -142,18 +182,11 @@ def _show_model(facts: Facts) -> None:
     show(f"{len(facts['layers'])} layers in {facts['bytes']:,} bytes, {facts['header_bytes']:,} of them the header.")
     _show_ratio(facts)
     if "sites" in facts:
-        _show_sites(facts["sites"], facts["windows"])
-
-
-def _show_sites(sites: Sequence[Facts], windows: int) -> None:
-    def row(site: Facts) -> list[object]:
-        snr = "-" if site["snr_db"] is None else f"{site['snr_db']:.1f}"
-        return [site["name"], site["bits"], snr, f"{site['clipped']:.2%}", site["gap"], f"{site['differing']:.2%}"]
-
-    show("")
-    show_table(["Rounding site", "Bits", "SNR, dB", "Clipped", "Gap, steps", "Differing"], map(row, sites))
-    show(
-        f"\nOver {windows} windows. SNR is against the same weights in float, so it includes earlier layers' errors.\n"
-        "Gap is the furthest that the integers are from the simulation on the same input codes, and Differing is how "
-        "often they differ.\nAn LSTM's are over its whole sequence, along which one differing step carries on."
-    )
+        show("")
+        show_table(*site_table(facts["sites"]))
+        show(f"\n{site_note(facts)}")
+    if "score" in facts:
+        show("")
+        show_table(*score_table(facts["score"]))
+        show("\n".join(["", *score_notes(facts["score"], "samples"), float_note(facts)]))
+    show(f"\n{cost_line(facts)}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from minqat.forecast.deployed import windows_for
 from minqat.forecast.saved import TRAINING_FILE, TrainingState
 from minqat.forecast.tables.source import Data
 from minqat.forecast.windows import evenly
-from minqat.integer.audit import SiteAudit, audit, decibels
+from minqat.integer.audit import SiteAudit, audit, site_facts
 from minqat.integer.lowering import lower
 from minqat.integer.model import IntegerModel
 from minqat.integer.network import Network
@@ -46,15 +45,7 @@ def simulation_of(model: IntegerModel, folder: Path) -> Prepared:
 def _pooled(parts: Sequence[SiteAudit], sizes: Sequence[int]) -> dict[str, Any]:
     figures = [[part.power, part.noise, part.clipped, part.differing] for part in parts]
     power, noise, clipped, differing = np.average(figures, 0, sizes).tolist()
-    snr_db = decibels(power, noise)
-    return {
-        "name": parts[0].name,
-        "bits": parts[0].grid.bits,
-        "snr_db": snr_db if math.isfinite(snr_db) else None,
-        "clipped": clipped,
-        "gap": max(part.gap for part in parts),
-        "differing": differing,
-    }
+    return site_facts(parts[0].name, parts[0].grid, power, noise, clipped, max(part.gap for part in parts), differing)
 
 
 def audit_on_table(model: IntegerModel, folder: Path, data: Data, **spelling: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from minqat.forecast.tables.columns import as_tuple
 from minqat.forecast.tft import TFT
 from minqat.integer.encoding import KINDS, Encoding
 from minqat.nn.random import seeded
-from minqat.quant.recipe import Recipe
+from minqat.quant.recipe import Recipe, parse_widths
 
 # These hold few weights and take the most harm from a coarse grid.
 _AT_LEAST_8_BITS = ("embed.*.weight", "head.*.weight")
@@ -99,17 +99,12 @@ class Settings:
         object.__setattr__(self, "bits", self.bits.lower())
         self.recipe()
 
-    def _widths(self) -> tuple[int, int]:
-        if not (match := re.fullmatch(r"w(\d+)a(\d+)", self.bits)):
-            raise MinqatError(f"bits names the weights' and the activations' widths, as in w4a8, not {self.bits!r}.")
-        return int(match[1]), int(match[2])
-
     def fine_tuning_lr(self) -> float:
         """Weights of under 4 bits have further to go."""
-        return (3e-3 if self._widths()[0] < 4 else 1e-3) if self.qat_lr is None else self.qat_lr
+        return (3e-3 if parse_widths(self.bits)[0] < 4 else 1e-3) if self.qat_lr is None else self.qat_lr
 
     def recipe(self) -> Recipe:
-        weight_bits, activation_bits = self._widths()
+        weight_bits, activation_bits = parse_widths(self.bits)
         weight_learned, activation_learned = (
             bits < 8 if self.learned is None else self.learned for bits in (weight_bits, activation_bits)
         )
@@ -134,7 +129,11 @@ class Settings:
         furthest, roomy = min(math.sqrt(self.lookback), 2 * _REACH), {"observer": "min_max", "headroom": _HEADROOM}
         lags = {"observer": "min_max", "min_reach": math.sqrt(2) * furthest}
         if is_smoothed(self.lookback, self.horizon, self.seasons):  # a slope carries its forecast beyond the lookback
-            lags = roomy | {"min_reach": 2 * _REACH, "weight_bits": max(8, self._widths()[0]), "weight_learned": False}
+            lags = roomy | {
+                "min_reach": 2 * _REACH,
+                "weight_bits": max(8, parse_widths(self.bits)[0]),
+                "weight_learned": False,
+            }
         return {
             "input": {"observer": "min_max", "min_reach": furthest},
             "lags": lags,

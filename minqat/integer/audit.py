@@ -18,6 +18,7 @@ from minqat.integer.lowering import lower
 from minqat.integer.model import IntegerModel
 from minqat.ops.grid import PER_TENSOR, along
 from minqat.ops.rounding import fake_quant
+from minqat.quant.fidelity import decibels
 from minqat.quant.prepare import Prepared, evaluating
 
 
@@ -36,8 +37,13 @@ class SiteAudit(NamedTuple):
         return decibels(self.power, self.noise)
 
 
-def decibels(power: float, noise: float) -> float:
-    return math.inf if not noise else 10 * math.log10(power / noise) if power else -math.inf
+def site_facts(
+    name: str, grid: QParams, power: float, noise: float, clipped: float, gap: int, differing: float
+) -> dict[str, Any]:
+    """A site's figures as JSON."""
+    snr_db = decibels(power, noise)
+    snr = {"snr_db": snr_db if math.isfinite(snr_db) else None}
+    return {"name": name, "bits": grid.bits, **snr, "clipped": clipped, "gap": gap, "differing": differing}
 
 
 def simulate(

@@ -35,16 +35,23 @@ def _layers(model: IntegerModel, steps: Steps) -> Iterator[dict[str, Any]]:
         yield _value(step.layer.name, step.out) | {"shape": shape, "op": step.layer.op, **sizes, "bytes": nbytes}
 
 
-def contents(model: IntegerModel, file_bytes: int) -> dict[str, Any]:
-    """Shapes leave out the batch axis. The compression ratio is the float32 weights' size over the whole file's."""
-    steps, parameters = Steps(model.network), model.about.get("parameters")
-    layers = list(_layers(model, steps))
+def compression(model: IntegerModel, file_bytes: int) -> dict[str, Any]:
+    """The ratio is the float32 weights' size over the whole file's."""
+    parameters = model.about.get("parameters")
     float_bytes = 4 * parameters if type(parameters) is int and 0 < parameters < 2**53 else None
     return {
         "bytes": file_bytes,
-        "header_bytes": file_bytes - sum(layer["bytes"] for layer in layers),
         "float_bytes": float_bytes,
         "compression_ratio": float_bytes and float_bytes / file_bytes,
+    }
+
+
+def contents(model: IntegerModel, file_bytes: int) -> dict[str, Any]:
+    """Shapes leave out the batch axis."""
+    steps = Steps(model.network)
+    layers = list(_layers(model, steps))
+    return compression(model, file_bytes) | {
+        "header_bytes": file_bytes - sum(layer["bytes"] for layer in layers),
         "inputs": list(map(_value, [each.name for each in model.inputs], steps.inputs)),
         "outputs": list(map(_value, model.network.output_names, steps.outputs)),
         "encoding": model.encoding and dataclasses.asdict(model.encoding),

@@ -1,4 +1,4 @@
-"""`convert`: from a prepared graph to an integer network, on exactly the grids that training used."""
+"""From a prepared graph to an integer network, on exactly the grids that training used."""
 
 from __future__ import annotations
 
@@ -18,8 +18,7 @@ from minqat.core.tape import Node
 from minqat.core.tensor import Tensor
 from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import activation_grid
-from minqat.integer.model import IntegerModel
-from minqat.integer.network import Input, Layer, Network
+from minqat.integer.network import MOVES, Input, Layer, Network
 from minqat.integer.ops.elementwise import add_constants
 from minqat.integer.rules import IS_FLOAT, RULES, clipped, lies_on_groups
 from minqat.ops.common import require
@@ -39,6 +38,7 @@ class Lowering:
         self.values: dict[object, int] = {}  # by key
         self.wiring, self._known = Wiring(graph), constant_values(graph)
         self._names, self._uses_of_name = set(input_names), Counter[str]()
+        self.saturating: set[int] = set()  # the values whose grids are meant to clip them
         self._targets: dict[object, QParams] = {}  # the grid that a tensor is about to be rounded onto
 
         nodes = [node for node in graph.nodes if graph.is_batched(node.outputs[0])]
@@ -154,6 +154,17 @@ class Lowering:
         self.grids += grids or [self.grids[inputs[0] or 0]]
         return first
 
+    def note_saturating(self, value: int) -> int:
+        """It is the layer that rounded a value that clips it, before any moves."""
+        makers, pending = [layer for layer in self.layers for _ in layer.grids or [None]], [value]
+        while pending:
+            self.saturating.add(each := pending.pop())
+            at = each - len(self.graph.inputs)
+            if at >= 0 and makers[at].op in (*MOVES, "take", "max_pool"):
+                self.saturating.remove(each)
+                pending += [source for source in makers[at].inputs if source is not None]
+        return value
+
     def regrid(self, value: int, grid: QParams, name: str) -> int:
         if self.grids[value] == grid:
             return value
@@ -187,10 +198,3 @@ def lower(model: Prepared) -> Lowering:
     lowering.network = dataclasses.replace(lowering.network, inputs=inputs, given_names=tuple(source.output_names))
     lowering.network.check_ports()
     return lowering
-
-
-def convert(model: Prepared) -> IntegerModel:
-    """The integer-only form of a prepared model. An op that has none is an error, and never stays in float."""
-    network = lower(model).network
-    about = {"parameters": sum(parameter.size for parameter in model.model.parameters())}
-    return IntegerModel(network, about, model.device)

@@ -43,7 +43,7 @@ def _require_format(net: Lowering, node: Node, index: int, grid: QParams) -> Non
     require(net.grid_of(node.inputs[index]) == grid, "One of its fixed 16-bit formats has been changed.")
 
 
-@rule("fake_quantize", "pin")
+@rule("fake_quantize")
 def _fake_quantize(net: Lowering, node: Node) -> int:
     source, grid, name = net.value(node[0]), net.grid_of(node[1]), node.name.rpartition(".")[0] or node.name
     if lies_on_groups(node, grid):
@@ -56,6 +56,11 @@ def _fake_quantize(net: Lowering, node: Node) -> int:
     grouped = net.add("reshape", name, [source], shape=(-1, grid.groups, math.prod(shape[stop:])))
     returned = net.regrid(net.regrid(grouped, grid, name), back, name)
     return net.add("reshape", name, [returned], shape=(-1, *shape[1:]))
+
+
+@rule("pin")
+def _pin(net: Lowering, node: Node) -> int:
+    return net.note_saturating(_fake_quantize(net, node))
 
 
 def lies_on_groups(quantizer: Node, grid: QParams) -> bool:
@@ -86,7 +91,7 @@ def _clip(net: Lowering, node: Node) -> int:
     target, limits = net.target(node), node.attrs["arguments"]
     grid = clipped(target, *limits)
     source = net.regrid(net.value(node[0]), grid or target, node.name)
-    return source if grid else _table(net, node.name, "clip", source, target, limits)
+    return net.note_saturating(source) if grid else _table(net, node.name, "clip", source, target, limits)
 
 
 @rule(*MOVES, "channels_last", "take", "max_pool")

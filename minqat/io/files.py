@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import secrets
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,6 +60,23 @@ def require_file(path: PathLike) -> None:
         raise MinqatError(f"{path} is a folder. Name a file in it.")
     if not Path(path).is_file():
         raise MinqatError(f"There is no file {path}.")
+
+
+def require_writable(path: PathLike) -> None:
+    """Before long work, so that its result is not lost."""
+    folder = Path(path).parent
+    if Path(path).is_dir():
+        raise MinqatError(f"{path} is a folder. Name the file to write.")
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise MinqatError(f"Cannot write {path}: there is no folder {folder} that can be written to.")
+
+
+def checksum(path: PathLike) -> int:
+    total = 0
+    with Path(path).open("rb") as file:
+        while block := file.read(1 << 20):
+            total = zlib.crc32(block, total)
+    return total
 
 
 def is_same_file(first: PathLike, second: PathLike) -> bool:

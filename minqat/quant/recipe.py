@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -47,6 +48,7 @@ class Recipe:
     io_bits: int = 16  # of the model's real inputs and outputs
     observer: str = "moving_average"
     headroom: float = 1.0  # an activation's grid spans this many times its observer's range
+    wide_headroom: float = 1.0  # and one of 16 bits, which has steps to spare, this many times that
     min_reach: float = 0.0  # and holds every value from minus this to this, whatever the observer saw
     calibration_batches: int = 100
     update_every: int = 10  # training steps between observer updates
@@ -68,8 +70,9 @@ class Recipe:
         require_schedule(self.update_every, self.freeze_after)
         if self.observer not in OBSERVERS:
             raise MinqatError(f"There is no observer {self.observer!r}. {suggest(str(self.observer), OBSERVERS)}")
-        if not 1 <= self.headroom <= 1024:
-            raise MinqatError(f"headroom must be from 1 to 1024, not {self.headroom}.")
+        for name, factor in (("headroom", self.headroom), ("wide_headroom", self.wide_headroom)):
+            if not 1 <= factor <= 1024:
+                raise MinqatError(f"{name} must be from 1 to 1024, not {factor}.")
         if not 0 <= self.min_reach < 1e30:
             raise MinqatError(f"min_reach must be finite and not negative, but is {self.min_reach}.")
         if not 0 <= self.ema_decay <= 1:
@@ -126,6 +129,12 @@ def _completed(changes: Mapping[str, Any]) -> dict[str, Any]:
         weights = [field for field in dataclasses.fields(Recipe) if field.name.startswith("weight_")]
         return {field.name: field.default for field in weights} | dict(changes)
     return ({"weight_format": None} if "weight_bits" in changes else {}) | dict(changes)
+
+
+def parse_widths(bits: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"w(\d{1,9})a(\d{1,9})", str(bits).lower())):
+        raise MinqatError(f"bits names the weights' and the activations' widths, as in w4a8, not {bits!r}.")
+    return int(match[1]), int(match[2])
 
 
 def matches(name: str, pattern: str) -> bool:

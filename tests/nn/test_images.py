@@ -97,7 +97,7 @@ def test_grids_by_channel_follow_the_channels_of_an_image():
         ("3 groups must divide", lambda: nn.Conv2d(4, 6, 3, groups=3)),
         ("kernel_size must be a whole number", lambda: nn.Conv2d(4, 6, 0)),
         ("stride must be a whole number", lambda: nn.MaxPool2d(2, 1.5)),
-        ("padding must be a whole number", lambda: nn.Conv2d(4, 6, 3, padding="same")),
+        ("with a stride of 1, 'same'", lambda: nn.Conv2d(4, 6, 3, 2, padding="same")),
         ("at most half the window", lambda: nn.AvgPool2d(2, padding=2)),
         (r"takes \(batch, 3, height, width\)", lambda: nn.Conv2d(3, 6, 3)(IMAGES)),
         (r"must be \(batch, channels, height, width\)", lambda: nn.Conv2d(4, 6, 3)(IMAGES[0])),

@@ -11,14 +11,14 @@ from minqat.core.op import Array
 from minqat.forecast import summary
 from minqat.forecast.explanation import explain
 from minqat.forecast.report import plots
-from minqat.forecast.report.markup import Html, bar, card, cards, document, table, tag
 from minqat.forecast.sample import Sample
 from minqat.forecast.saved import TrainingState
 from minqat.forecast.scores import central
 from minqat.forecast.windows import evenly
 from minqat.integer.audit import SiteAudit, audit
+from minqat.integer.conversion import integer_form
 from minqat.integer.encoding import Encoding
-from minqat.integer.lowering import convert
+from minqat.io.markup import Html, bar, card, cards, document, table, tag
 from minqat.quant.prepare import Prepared
 from minqat.runtime.plan import Plan
 
@@ -65,7 +65,7 @@ def _naive(state: TrainingState, sample: Sample) -> Array:
 
 
 def _forecasts(state: TrainingState, prepared: Prepared, sample: Sample) -> Html:
-    levels, networks = state.encoding.quantiles, (convert(prepared), Plan(state.float_model().to(NUMPY)))
+    levels, networks = state.encoding.quantiles, (integer_form(prepared), Plan(state.float_model().to(NUMPY)))
     chosen = evenly(np.arange(len(sample.titles)), _SHOWN)
     inputs, scaling = [x[chosen] for x in sample.inputs], (sample.level[chosen], sample.spread[chosen])
     integer, in_float = (state.encoding.restore(network(*inputs), *scaling) for network in networks)

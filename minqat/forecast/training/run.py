@@ -41,12 +41,13 @@ from minqat.forecast.tables.source import Data
 from minqat.forecast.tft import TFT
 from minqat.forecast.training.checkpointer import Checkpointer
 from minqat.forecast.training.setup import Request, set_up
-from minqat.forecast.training.trainer import Progress, Trainer
+from minqat.forecast.training.trainer import Trainer
+from minqat.integer.conversion import integer_form
 from minqat.integer.limits import RANGES_KEY
-from minqat.integer.lowering import convert
 from minqat.integer.model import IntegerModel
 from minqat.io.files import PathLike, make_folder, remove_partials, write_bytes
 from minqat.io.locks import locked_folder
+from minqat.io.progress import Progress
 from minqat.quant.comparison import error_reduction
 from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.prepare import Prepared
@@ -252,7 +253,7 @@ def _importance(state: TrainingState) -> dict[str, dict[str, float]]:
 
 
 def _deployed(prepared: Prepared, state: TrainingState, seen: Record, trainer: Trainer) -> IntegerModel:
-    bare = convert(prepared)
+    bare = integer_form(prepared)
     task = {name: dataclasses.asdict(getattr(state, name)) for name in ("encoding", "columns", "clock", "split")}
     about = bare.about | task | {"bits": state.settings.bits, SEASON_KEY: trainer.naive_season, SEEN: to_json(seen)}
     if state.settings.seasons:

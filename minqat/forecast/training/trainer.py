@@ -35,6 +35,7 @@ from minqat.forecast.training.course import Course, averaged
 from minqat.forecast.windows import Windows, evenly
 from minqat.integer.encoding import CALENDAR_COUNTS, Encoding, Variable
 from minqat.integer.model import IntegerModel
+from minqat.io.progress import Progress
 from minqat.quant.prepare import Prepared, prepare
 from minqat.quant.ptq.calibration import calibrate
 from minqat.runtime.memory import spelled
@@ -42,7 +43,6 @@ from minqat.runtime.plan import Plan
 
 log = logging.getLogger("minqat")
 
-Progress = Callable[[str, int, int, str], None]  # (phase, steps done, steps in all, a short status)
 Loss = Callable[..., Tensor]  # of a training batch
 _VALIDATION_WINDOWS, _BAND_WINDOWS = 384, 1024
 _VALIDATED_SERIES = 4096  # at most, besides those that these windows reach

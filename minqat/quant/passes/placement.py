@@ -277,5 +277,6 @@ class Placement:
         quantizer = kind(np.ones(channels), bits=codes.bits, symmetric=codes.symmetric, axis=axis)
         observer = recipe.new_observer(f"The tensor at {name}", axis, wide)
         quantizer.spans_calibration = wide or is_port
-        quantizer.headroom, quantizer.min_reach = recipe.headroom, recipe.min_reach
+        quantizer.headroom = recipe.headroom * (recipe.wide_headroom if wide else 1)
+        quantizer.min_reach = recipe.min_reach
         return self._add(name, quantizer.attach(observer, recipe.update_every, recipe.freeze_after))

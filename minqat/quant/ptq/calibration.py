@@ -12,6 +12,7 @@ from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.learned import LearnedWeightQuantizer
 from minqat.quant.observers.seen import combined
 from minqat.quant.prepare import Batch, Prepared, as_inputs, evaluating
+from minqat.quant.ptq.witness import WITNESSES, Witness
 from minqat.runtime.plan import Plan
 
 # A moving average is of each batch's ends, and those of a few samples fall far short of the range. So small batches
@@ -39,12 +40,15 @@ def calibrate(
     require_type(batches, Iterable, "calibrate takes a batch or a list of batches")
     run, inputs = Plan(model, threads=threads, max_memory=max_memory, mpi=mpi), len(model.graph.inputs)
     gatherers, samples, before = [_Gatherer(quantizer) for quantizer in model.observed()], 0, model.state_dict()
+    witness = Witness(model)
     try:
         with _recording(model):
             is_empty = True
             for batch in itertools.islice(batches, model.recipe.calibration_batches):
                 arrays = model.flat_inputs(as_inputs(batch))[:inputs]
-                run(*arrays)
+                outputs = run(*arrays)
+                if not mpi:  # where each rank has only its share of the outputs
+                    witness.see(arrays, outputs)
                 samples, is_empty = samples + len(arrays[0]), False
                 for gatherer in gatherers:
                     gatherer.end_batch(ends_group=samples >= _GROUP)
@@ -59,6 +63,7 @@ def calibrate(
     except BaseException:
         model.load_state_dict(before)
         raise
+    WITNESSES[model] = witness
 
 
 @contextmanager

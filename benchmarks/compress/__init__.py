@@ -1,0 +1,1 @@
+"""`minqat compress` on public models, beside ONNX Runtime's quantizer."""

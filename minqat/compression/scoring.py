@@ -1,0 +1,112 @@
+"""Score an integer model against float: by error, cosine and agreement, and against labels if there are any."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from minqat.compression.samples import Samples
+from minqat.core.nesting import flatten
+from minqat.core.op import Array, Shape
+from minqat.ops.common import require
+from minqat.quant.fidelity import Fidelity, fidelities
+
+Facts: TypeAlias = dict[str, Any]
+_NOTABLE_LOSS = 0.02  # of accuracy
+
+
+class Labelled:
+    """What labels mean for a model's first output, and how each model does by them."""
+
+    def __init__(self, labels: Array, output: Shape) -> None:
+        """`output` leaves out the batch axis. A class below 0 is no label, as for the padding of a sequence."""
+        self.shape, is_whole = output, bool((labels == np.floor(labels)).all())
+        size = math.prod(labels.shape[1:])
+        self.classes = output[-1] if output and output[-1] > 1 and size * output[-1] == math.prod(output) else 0
+        self.is_one_hot = size == math.prod(output) > 1 and labels.shape[1:] == output and _is_one_hot(labels)
+        self.is_binary = (
+            size == math.prod(output) == 1 and labels.dtype.kind in "biu" and bool(np.isin(labels, (0, 1)).all())
+        )
+        if self.classes:
+            fits = is_whole and 0 <= labels.max() < self.classes
+            require(fits, f"The labels must be whole numbers from 0 to {self.classes - 1}, but reach {labels.max()}.")
+        else:
+            message = f"Labels of shape {labels.shape[1:]} are neither classes nor values for an output of {output}."
+            require(size == math.prod(output), message)
+        self.labels, self.classes = labels, output[-1] if self.is_one_hot else self.classes
+
+    def targets(self, rows: Array) -> Array:
+        if self.is_one_hot:
+            return self.labels[rows].argmax(-1)
+        return self.labels[rows].reshape(len(rows), *(self.shape[:-1] if self.classes else self.shape))
+
+    def figures(self, rows: Array, in_float: Array, in_integers: Array) -> Facts:
+        """From what `condensed` made of each model's outputs for these rows."""
+        targets = self.targets(rows)
+        if not (self.classes or self.is_binary):
+            errors = [float(np.sqrt(np.mean(np.square(each)))) for each in (in_float, in_integers)]
+            return {"float_rmse": errors[0], "rmse": errors[1]}
+        if self.is_binary:  # a probability, or a logit
+            threshold = 0.5 if 0 <= in_float.min() <= in_float.max() <= 1 else 0
+            in_float, in_integers = in_float > threshold, in_integers > threshold
+        hits = [(each == targets)[targets >= 0] for each in (in_float, in_integers)]
+        return {"float_accuracy": float(hits[0].mean()), "accuracy": float(hits[1].mean())} if hits[0].size else {}
+
+    def condensed(self, rows: Array, output: Array) -> Array:
+        """What `figures` needs of a batch, which is far less."""
+        if self.classes or self.is_binary:
+            return output.argmax(-1) if self.classes else output
+        return np.sqrt(np.square(output - self.targets(rows), dtype=np.float64).reshape(len(rows), -1).mean(1))
+
+
+def _is_one_hot(labels: Array) -> bool:
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(-1) == 1).all())
+
+
+class Score:
+    """`reference` and `model` take a batch's arrays."""
+
+    def __init__(
+        self, reference: Callable[..., Any], model: Callable[..., Any], samples: Samples, batches: Iterable[Array],
+        labelled: Labelled | None,
+    ) -> None:  # fmt: skip
+        seen: list[list[Array]] = []
+
+        def outputs(rows: Array) -> tuple[Any, Any]:
+            inputs = samples.take(rows)
+            pair = flatten(reference(*inputs))[0], flatten(model(*inputs))[0]
+            require(all(np.isfinite(y).all() for y in pair[0]), "The float model gives NaN or infinity on the samples.")
+            self.shapes = [y.shape[1:] for y in pair[0]]
+            if labelled:
+                seen.append([rows, *(labelled.condensed(rows, each[0]) for each in pair)])
+            return pair
+
+        self.fidelities = fidelities(map(outputs, batches))
+        self.labelled, self.samples = labelled, self.fidelities[0].samples
+        self.by_labels = labelled.figures(*map(np.concatenate, zip(*seen))) if labelled else {}
+
+    def facts(self, names: Sequence[str]) -> Facts:
+        def of_output(name: str, shape: Shape, fidelity: Fidelity) -> Facts:
+            may_be_classes = len(shape) == 1 or bool(self.labelled and self.labelled.classes and name == names[0])
+            return {
+                "name": name,
+                "error": fidelity.error,
+                "cosine": fidelity.cosine if math.prod(shape) > 1 else None,
+                "agreement": fidelity.agreement if may_be_classes and shape[-1] > 1 else None,
+            }
+
+        outputs = list(map(of_output, names, self.shapes, self.fidelities))
+        return {"samples": self.samples, "outputs": outputs, **self.by_labels}
+
+    def complaint(self, names: Sequence[str]) -> str | None:
+        """In what way the model is far from float, if it is."""
+        for name, fidelity in zip(names, self.fidelities):
+            if fidelity.is_far:
+                return f"The integer model's {name!r} is far from float: {fidelity.complaint()}."
+        before, after = self.by_labels.get("float_accuracy", 0), self.by_labels.get("accuracy", 0)
+        if before - after > max(_NOTABLE_LOSS, 3.5 / self.samples):  # three samples may fall either way by chance
+            return f"The integer model is far from float: its accuracy is {after:.1%}, against {before:.1%}."
+        return None

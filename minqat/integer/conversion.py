@@ -1,0 +1,48 @@
+"""`convert`: a prepared model's integer form, and a warning if that is far from float."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from minqat.core.device import NUMPY
+from minqat.integer.lowering import lower
+from minqat.integer.model import IntegerModel
+from minqat.integer.twin import SATURATING_KEY
+from minqat.quant.fidelity import fidelities
+from minqat.quant.prepare import Prepared, evaluating
+from minqat.quant.ptq.witness import WITNESSES
+from minqat.quant.sensitivity import culprits, harms
+
+log = logging.getLogger("minqat")
+
+
+def integer_form(model: Prepared) -> IntegerModel:
+    """`convert`, for a caller that scores the result itself."""
+    lowering = lower(model)
+    about: dict[str, Any] = {"parameters": sum(parameter.size for parameter in model.model.parameters())}
+    if lowering.saturating:
+        about[SATURATING_KEY] = sorted(lowering.saturating)
+    return IntegerModel(lowering.network, about, model.device)
+
+
+def convert(model: Prepared) -> IntegerModel:
+    """The integer-only form of a prepared model. An op that has none is an error, and never stays in float.
+
+    If the weights are still those that were calibrated, it tries the result on a few of the calibration's samples. If
+    that is far from float, a warning names the quantizers at fault.
+    """
+    converted = integer_form(model)
+    if model in WITNESSES and (testimony := WITNESSES[model].testimony(model)):
+        inputs, expected = testimony
+        found = fidelities([(expected, converted.to(NUMPY)(*inputs))])
+        if far := [(name, each) for name, each in zip(converted.network.output_names, found) if each.is_far]:
+            with evaluating(model):
+                names = culprits(harms(model.graph, inputs, [each.variation for each in found]))
+            overrides = {name: {"weight_bits" if name.endswith(".weight") else "activation_bits": 16} for name in names}
+            log.warning(
+                "The integer model's %r is far from float: %s. Most of that comes from %s. Try Recipe(overrides=%s), "
+                "or fine-tune, or let mq.compress find what needs 16 bits.",
+                far[0][0], far[0][1].complaint(), ", ".join(names), overrides,
+            )  # fmt: skip
+    return converted
