@@ -9,8 +9,10 @@ import pytest
 from minqat.core.device import CPU, NUMPY, backend
 from minqat.core.op import OPS
 from minqat.ops.elementwise import UNARY
+from minqat.ops.windows import NO_MARGINS, Window
 from tests.support.records import run
 from tests.support.samples.common import Sample, normal, sample_grid
+from tests.support.samples.conv import CONVOLUTIONS
 
 
 @pytest.fixture(params=["numpy", "cpu"])
@@ -35,6 +37,12 @@ ACTIVATIONS = {
     "exp": math.exp,
     "log": math.log,
     "sqrt": math.sqrt,
+    "erf": math.erf,
+    "gelu_erf": lambda x: x / 2 * (1 + math.erf(x / math.sqrt(2))),
+    "hardsigmoid": lambda x: min(max(x + 3, 0), 6) / 6,
+    "hardswish": lambda x: x * min(max(x + 3, 0), 6) / 6,
+    "softplus": lambda x: math.log1p(math.exp(x)),
+    "mish": lambda x: x * math.tanh(math.log1p(math.exp(x))),
 }
 
 
@@ -57,8 +65,28 @@ def test_the_slope_at_a_kink_is_zero(compute, name, slopes):
 
 
 def test_the_first_of_tied_maxima_gets_the_whole_gradient(compute):
-    (gradient,) = compute("row_max_backward", [2, 3, 4], [[1, 5, 5], [7, 7, 7], [1, np.nan, np.nan]])
-    assert gradient.tolist() == [[0, 2, 0], [3, 0, 0], [0, 4, 0]]
+    x, rows = (
+        np.reshape([1, 5, 5, 7, 7, 7, 1, np.nan, np.nan], (1, 3, 3, 1)),
+        Window((1, 3), (1, 1), NO_MARGINS, (1, 1)),
+    )
+    (y,) = compute("max_pool", x, **rows._asdict())
+    (gradient,) = compute("max_pool_backward", np.reshape([2, 3, 4], y.shape), x, y, **rows._asdict())
+    assert gradient.squeeze().tolist() == [[0, 2, 0], [3, 0, 0], [0, 4, 0]]
+
+
+@pytest.mark.parametrize("case", range(len(CONVOLUTIONS)))
+def test_a_convolution_is_a_sum_of_shifted_images(compute, case):
+    rng, (images, groups, outputs, window) = np.random.default_rng(0), CONVOLUTIONS[case]
+    x, weight = rng.integers(-4, 5, images), rng.integers(-4, 5, (groups, outputs, images[3] // groups, *window.kernel))
+    (y,) = compute("grouped_conv", x, weight.reshape(groups, outputs, -1), None, **window._asdict())
+    padded = np.pad(x, [(0, 0), window.padding[::2], window.padding[1::2], (0, 0)])
+    (down, across), (height, width), expected = window.stride, y.shape[1:3], 0
+    for i, j in np.ndindex(window.kernel):
+        shifted = padded[:, i * window.dilation[0] :: down, j * window.dilation[1] :: across]
+        by_group = shifted[:, :height, :width].reshape(*y.shape[:3], groups, -1)
+        expected += np.einsum("bhwgc,goc->bhwgo", by_group, weight[..., i, j])
+    assert height == shifted.shape[1] and width == shifted.shape[2]
+    np.testing.assert_array_equal(y, expected.reshape(y.shape))
 
 
 def test_a_maximum_keeps_nan_from_either_side(compute):

@@ -36,11 +36,13 @@ LEARNED_INPUTS = {
     "dropout": (0,),
     "fake_float": (0,),
     "glu": (0, 1),
+    "gru": (0, 1, 2, 3),
+    "hide": (0,),
     "learned_grids": (0,),
     "lstm": (0, 1, 2, 3, 7),
 }
 # The input that is a learned grid. Its scale and its zero point are moved in turn, and its other rows never.
-LEARNED_GRID = {"fake_quantize": 1, "lstm": 7}
+LEARNED_GRID = {"fake_quantize": 1, "pin": 1, "lstm": 7}
 
 
 def is_real(array):
@@ -64,11 +66,11 @@ def directions(rng, name, index, shape):
 
 
 def slope_along(surrogate, arrays, index, direction, weights):
-    def objective(step):
-        outputs = surrogate([*arrays[:index], arrays[index] + step * direction, *arrays[index + 1 :]])
-        return sum((output * weight).sum() for output, weight in zip(outputs, weights))
-
-    return (objective(1e-6) - objective(-1e-6)) / 2e-6
+    """Outputs are subtracted before they are summed, since a hidden score would drown the others."""
+    after, before = (
+        surrogate([*arrays[:index], arrays[index] + step * direction, *arrays[index + 1 :]]) for step in (1e-6, -1e-6)
+    )
+    return sum(((a - b) * weight).sum() for a, b, weight in zip(after, before, weights)) / 2e-6
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE_OPS)
@@ -102,7 +104,7 @@ def test_every_op_that_rounds_has_a_sample_that_clips_at_each_site():
             if (surrogate := Surrogate(OPS[name], *point)).residuals:
                 partly = all(0 < np.mean(below | above) < 1 for below, above in surrogate.sides)
                 clips_everywhere[name] = clips_everywhere.get(name) or partly
-    rounding_ops = "attention", "fake_float", "fake_quantize", "glu", "learned_grids", "lstm"
+    rounding_ops = "attention", "fake_float", "fake_quantize", "glu", "gru", "learned_grids", "lstm", "pin"
     assert clips_everywhere == dict.fromkeys(rounding_ops, True)
 
 

@@ -109,7 +109,8 @@ def _depthwise(
             n = channels - i
             sums = load(bias, i, n) if present(bias) else splat(ZERO)
             for tap in range(taps):
-                if (source := sources[window * taps + tap]) >= 0:
+                source = sources[window * taps + tap]
+                if source >= 0:
                     values = load(x, (sample * pixels + source) * channels + i, n)
                     sums = fma(values, load(weight, tap * channels + i, n), sums)
             store(y, at * channels + i, sums, n)
@@ -124,7 +125,8 @@ def _depthwise_backward(
     for at in range(batch * windows):
         sample, window = divmod(at, windows)
         for tap in range(taps):
-            if (source := sources[window * taps + tap]) >= 0:
+            source = sources[window * taps + tap]
+            if source >= 0:
                 pixel = sample * pixels + source
                 factors = offset(other, (pixel if of_weight else tap) * channels)
                 sums = offset(total, (tap if of_weight else pixel) * channels)

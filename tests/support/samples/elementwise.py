@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minqat.ops.elementwise import UNARY
+from minqat.ops.elementwise import PARAMETRIC, UNARY
 from tests.support.samples.common import SAMPLES, Sample, normal, sample_grid
 
 
@@ -15,6 +15,19 @@ for _name in UNARY:
     SAMPLES[_name] = lambda rng, name=_name: [Sample(x) for x in _unary_inputs(name, rng)]
     SAMPLES[f"{_name}_backward"] = lambda rng, name=_name: [
         Sample(normal(rng, *x.shape), x) for x in _unary_inputs(name, rng)
+    ]
+
+
+def _parametric_samples(rng, name):
+    for arguments in {"clip": [(0.0, 6.0), (-0.3, 0.1), (1e-9, 3e38)], "leaky_relu": [(0.01, 1.0), (-2.0, 0.5)]}[name]:
+        yield Sample(4 * normal(rng, 3, 19), arguments=arguments)
+        yield Sample(np.float32([*arguments, 0, np.nan]), arguments=arguments, smooth=False)
+
+
+for _name in PARAMETRIC:
+    SAMPLES[_name] = lambda rng, name=_name: _parametric_samples(rng, name)
+    SAMPLES[f"{_name}_backward"] = lambda rng, name=_name: [
+        Sample(normal(rng, *s.inputs[0].shape), *s.inputs, **s.attrs) for s in _parametric_samples(rng, name)
     ]
 
 

@@ -16,7 +16,7 @@ def _fake_quantize_samples(rng):
     yield Sample(normal(rng, 3, 7), sample_grid(0.1, on=0), axes=PER_TENSOR)
 
 
-SAMPLES["fake_quantize"] = _fake_quantize_samples
+SAMPLES["fake_quantize"] = SAMPLES["pin"] = _fake_quantize_samples
 
 
 SAMPLES["keep_where"] = lambda rng: [Sample(normal(rng, 5, 7), rng.integers(0, 2, (5, 7), np.uint8))]

@@ -42,7 +42,8 @@ def _depthwise(
             for window in range(windows):
                 sums = load(bias, i, n)
                 for tap in range(taps):
-                    if (source := sources[window * taps + tap]) >= 0:
+                    source = sources[window * taps + tap]
+                    if source >= 0:
                         codes = convert(load(image, source * channels, n), np.int32)
                         sums += (codes - zero) * load(weight, tap * channels + i, n)
                 codes = requantize(convert(sums, requantizers), requantizer)

@@ -18,12 +18,16 @@ def random_weight(rng, bits, *shape, affine=False):
     return rng.integers(-limit, limit + 1, shape), QParams(scale, zero_point, -limit, limit)
 
 
+# Weights so large that the CPU packs them in panels: with sums in int32, in runs of int32, and in int64.
+_IN_PANELS = ((50,), (), 771, 192, 8, 8, 8), ((50,), (2,), 1025, 128, 16, 8, 16), ((2,), (), 1025, 128, 16, 16, 16)
+
+
 def _linear_samples(rng):
-    # (rows, groups, inputs, outputs, input bits, weight bits, output bits). The last three overflow int32.
+    # (rows, groups, inputs, outputs, input bits, weight bits, output bits). Cases 4 to 6 overflow int32.
     for case, (rows, groups, inputs, outputs, *bits) in enumerate([
         ((2, 7), (), 19, 35, 8, 8, 8), ((53,), (3,), 32, 16, 8, 2, 4), ((5,), (3,), 1, 17, 16, 8, 8),
         ((1,), (), 7, 1, 4, 4, 16), ((3,), (), 1500, 5, 16, 8, 16), ((2,), (2,), 9, 19, 16, 16, 16),
-        ((3,), (), 5, 3, 8, 16, 8),
+        ((3,), (), 5, 3, 8, 16, 8), *_IN_PANELS,
     ]):  # fmt: skip
         source = random_grid(rng, bits[0], groups=groups[0] if groups and case != 2 else 1)
         out = random_grid(rng, bits[2], groups=math.prod(groups), rectified=case == 1)

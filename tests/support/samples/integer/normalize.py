@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import Q15
 from minqat.integer.ops.normalize import (
     attention_constants,
     layer_norm_constants,
+    masked_softmax_constants,
     softmax_constants,
 )
 from tests.support.samples.common import SAMPLES, Sample
@@ -35,6 +38,19 @@ def _softmax_samples(rng):
             out=Q15,
             **softmax_constants(source.scale, 2 * source.reach),
         )
+    for bits, span, shape, mask_shape in (
+        (16, 90, (2, 3, 5, 37), (2, 1, 1, 37)),
+        (8, 6, (2, 7, 7), (7, 7)),
+        (16, 1e-5, (3, 2, 17), (3, 2, 17)),  # steps so fine that a hidden score would still count
+        (4, 1e6, (3, 4, 5), (3, 4, 1)),
+    ):
+        grids = [random_grid(rng, bits, span), random_grid(rng, 16, 4)]
+        constants = masked_softmax_constants(*grids)
+        # On both sides of each end of what is seen. The first row is all hidden.
+        steps = rng.choice([-1, 1], mask_shape) * (constants["threshold"] + rng.integers(-1, 2, mask_shape))
+        steps.reshape(-1, mask_shape[-1])[0] = 2**15
+        mask = grids[1].place(np.asarray(steps))
+        yield Sample(random_codes(rng, grids[0], *shape), mask, grids=grids, out=Q15, **constants)
 
 
 SAMPLES["int_softmax"] = _softmax_samples
