@@ -111,14 +111,19 @@ class _Layout:
         return (*short, *(new[old.index(axis)] for axis in _long_axes(before, self._held[value].order)))
 
     def _free_order(self, layer: Layer, reads: Sequence[int], result: int) -> Order | None:
-        """The order of a layer's largest input, if the layer can work in any."""
+        """If the layer can work in any order: that of its largest input, of those that were transposed if any was."""
         grids, rank = [self._grids[value] for value in (*reads, result)], len(self._shapes[result])
         if layer.op not in _BY_VALUE | _ALONG_AN_AXIS or any(grid and grid.groups > 1 for grid in grids):
             return None
         varying = [value for value in reads if value not in self._codes]
         if not varying or not all(self._batched[value] and len(self._shapes[value]) == rank for value in varying):
             return None
-        return self._held[max(varying, key=lambda value: math.prod(self._shapes[value]))].order
+        transposed = [value for value in varying if self._is_transposed(value)]
+        return self._held[max(transposed or varying, key=lambda value: math.prod(self._shapes[value]))].order
+
+    def _is_transposed(self, value: int) -> bool:
+        axes = _long_axes(self._shapes[value], self._held[value].order)
+        return axes != sorted(axes)
 
 
 def without_transposes(network: Network) -> Network:

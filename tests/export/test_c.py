@@ -13,17 +13,19 @@ from minqat.core.op import OPS
 from minqat.export.c.layers import WRITERS
 from minqat.integer.encoding import CALENDAR_COUNTS, calendar_values
 from minqat.integer.network import MOVES
-from tests.support import images
+from tests.support import images, layers
 from tests.support.exporting import (
     SANITIZERS,
     assert_selftest_passes,
     build_and_run,
     forecaster,
+    run_in_c,
     tool,
     with_every_value_as_output,
 )
 from tests.support.model_files import EXPECTED, MODEL
 from tests.support.random_models import BLOCKS, calibrated_chain, calibrated_chains
+from tests.support.sample_networks import NEW_OPS, side_by_side
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +63,45 @@ def test_random_models_under_sanitizers(tmp_path_factory, case):
 def test_every_layer_of_an_image_model_under_sanitizers(name, tmp_path):
     deployed = mq.convert(images.calibrated(name, "learned w4a4"))
     assert_selftest_passes(with_every_value_as_output(deployed), tmp_path, *SANITIZERS)
+
+
+def assert_same_bits(deployed, inputs, folder):
+    for found, expected in zip(run_in_c(deployed, inputs, folder), layers.results_of(deployed, inputs), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("op", NEW_OPS)
+def test_the_samples_of_an_op(op, tmp_path):
+    assert_same_bits(*side_by_side(op), tmp_path)
+
+
+@pytest.mark.parametrize("name", layers.MODELS)
+def test_each_kind_of_layer(name, tmp_path):
+    assert_same_bits(*layers.converted(name), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", layers.MODELS)
+def test_each_kind_of_layer_under_sanitizers(name, tmp_path):
+    for recipe in ("w4a16", "by channel"):
+        assert_selftest_passes(with_every_value_as_output(layers.converted(name, recipe)[0]), tmp_path, *SANITIZERS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", NEW_OPS)
+def test_the_samples_of_an_op_under_sanitizers_and_on_32_bit_arm(op, tmp_path):
+    assert_selftest_passes(deployed := side_by_side(op)[0], tmp_path, *SANITIZERS)
+    assert_passes_on_arm(deployed, tmp_path)
+
+
+def test_the_workspace_is_known_ahead_and_holds_no_windows(model, tmp_path):
+    x = np.random.default_rng(0).standard_normal((2, 4, 16, 16), np.float32)
+    prepared = mq.prepare(mq.nn.Sequential(*[mq.nn.Conv2d(4, 4, 5, padding=2) for _ in range(3)]), x)
+    mq.calibrate(prepared, x)
+    convolutions = mq.convert(prepared)
+    assert mq.export.c.workspace_bytes(convolutions) == 2 * (2 * x[0].size + 4 * 5 * 5)  # two images, a weight's row
+    for deployed in (convolutions, model, layers.converted("masks")[0]):
+        assert mq.export.c.workspace_bytes(deployed) == mq.export.to_c(deployed, tmp_path).workspace_bytes
 
 
 def test_version_1_under_sanitizers(tmp_path):
@@ -203,3 +244,19 @@ def test_a_users_names_stay_text(tmp_path):
 
     inputs = [dataclasses.replace(each, name=name) for each, name in zip(network.inputs, names)]
     assert_selftest_passes(mq.IntegerModel(dataclasses.replace(network, inputs=tuple(inputs)), {}), tmp_path)
+
+
+def test_the_names_of_outputs_and_of_image_layers_stay_text(tmp_path):
+    names = ["*/ #error", "a b", "a_b", "A.B", "a_b_2", "", "1", "x1", "while", '"\n#error', "\ud800温", "??/", "\\\n"]
+    network = with_every_value_as_output(layers.converted("gated images")[0]).network
+    odd = dataclasses.replace(
+        network,
+        inputs=(dataclasses.replace(network.inputs[0], name="a b", declared="uint8"),),
+        layers=tuple(dataclasses.replace(x, name=f"{n}{names[n % 13]}") for n, x in enumerate(network.layers)),
+        outputs=network.outputs[-len(names) :],
+        given_names=tuple(names),
+    )
+    odd.check()
+    assert_selftest_passes(mq.IntegerModel(odd, {}, "numpy"), tmp_path)
+    header = (tmp_path / "model.h").read_text("ascii")
+    assert "int16_t while_codes[" in header and "float a_b_values[189]" in header

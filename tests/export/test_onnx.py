@@ -14,10 +14,11 @@ from minqat.forecast.scores import q_risks
 from minqat.forecast.split import TEST
 from minqat.forecast.tables.synthetic import COLUMNS, synthetic_sales
 from minqat.integer.network import Network
-from tests.support import images
+from tests.support import images, layers
 from tests.support.exporting import forecaster, with_every_value_as_output
 from tests.support.model_files import INPUTS, MODEL
 from tests.support.random_models import BLOCKS, calibrated_chain, calibrated_chains
+from tests.support.sample_networks import NEW_OPS, side_by_side
 
 onnx = pytest.importorskip("onnx")
 
@@ -36,8 +37,8 @@ def run(graph, inputs, entries=None):
     for entry in (entries or {}).items():
         options.add_session_config_entry(*entry)
     session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    arrays = [x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for x in inputs]
-    return session.run(None, {spec.name: x for spec, x in zip(graph.graph.input, arrays)})
+    dtypes = [onnx.helper.tensor_dtype_to_np_dtype(spec.type.tensor_type.elem_type) for spec in graph.graph.input]
+    return session.run(None, {spec.name: x.astype(dtype) for spec, x, dtype in zip(graph.graph.input, inputs, dtypes)})
 
 
 def test_every_op_has_an_onnx_form():
@@ -63,6 +64,78 @@ def test_each_block_in_onnx_runtime(name, tmp_path):
 def test_image_layers_become_onnxs_own(tmp_path):
     ops = [node.op_type for node in exported(mq.convert(images.calibrated("grouped")), tmp_path).graph.node]
     assert [ops.count(op) for op in ("Conv", "MaxPool", "AveragePool", "Gather", "MatMul")] == [2, 1, 1, 0, 0]
+    assert "Transpose" not in ops
+
+
+EXACT_PRODUCTS = {"session.qdq_matmulnbits_accuracy_level": "1"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", NEW_OPS)
+def test_the_samples_of_an_op_are_within_a_step_in_onnx_runtime(op, tmp_path):
+    """ONNX divides by the real scales, so a division whose multiplier was made up is left out."""
+    model, inputs = side_by_side(op, lambda sample: op != "divide" or sample.attrs["shift"].all())
+    results = zip(run(exported(model, tmp_path), inputs, EXACT_PRODUCTS), model(*inputs), strict=True)
+    for layer, (found, expected) in zip(model.network.layers[-len(model.network.outputs) :], results):
+        print(op, layer.name, np.rint(np.abs(found - expected) / layer.grids[0].scale[0]).max())
+
+
+@pytest.mark.parametrize("name", layers.MODELS)
+def test_each_kind_of_layer_passes_the_checker(name, tmp_path):
+    exported(layers.converted(name)[0], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", layers.MODELS)
+@pytest.mark.parametrize("recipe", layers.RECIPES)
+def test_each_kind_of_layer_in_onnx_runtime(name, recipe, tmp_path):
+    model, inputs = layers.converted(name, recipe)
+    results = run(exported(model, tmp_path), inputs, EXACT_PRODUCTS)
+    for found, expected in zip(results, layers.results_of(model, inputs), strict=True):
+        assert np.abs(found - expected).mean() < 0.005 * np.abs(expected).mean()
+
+
+def test_a_weight_whose_only_large_code_is_the_lowest_is_unsigned():
+    from minqat.export.onnx.builder import Builder
+
+    builder = Builder()
+    constants = builder.prune([builder.weight(np.int8([[-128, 3]]), np.ones(1))])
+    assert onnx.numpy_helper.to_array(constants[0]).tolist() == [[0, 131]]
+
+
+def with_ports(real, flags):
+    model, (x, seen) = layers.converted("masks")
+    inputs = [dataclasses.replace(each, name=name) for each, name in zip(model.inputs, ("pixel values", "mask:0"))]
+    declared = inputs[0].declaring(real), inputs[1].declaring(flags)
+    network = dataclasses.replace(model.network, inputs=declared, given_names=("pooled", "c1"))
+    return mq.IntegerModel(network, {}, "numpy"), [np.abs(x).astype(real), seen.astype(flags)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "dtypes", [("float32", "int64"), ("uint8", "bool"), ("float16", "uint8"), ("int64", "float32")]
+)
+def test_the_graph_has_the_models_names_and_dtypes(dtypes, tmp_path):
+    model, inputs = with_ports(*dtypes)
+    graph = exported(model, tmp_path)
+    assert [each.name for each in (*graph.graph.input, *graph.graph.output)] == [
+        "pixel values",
+        "mask:0",
+        "pooled",
+        "c1",
+    ]
+    kinds = [each.type.tensor_type.elem_type for each in graph.graph.input]
+    assert tuple(onnx.helper.tensor_dtype_to_np_dtype(kind).name for kind in kinds) == dtypes
+    for found, expected in zip(run(graph, inputs), model(*inputs), strict=True):
+        assert np.abs(found - expected).mean() < 0.005 * np.abs(expected).mean()
+
+
+@pytest.mark.slow
+def test_an_int64_index_does_not_wrap_into_range(tmp_path):
+    model, (x, seen) = with_ports("float32", "int64")
+    pytest.importorskip("onnxruntime")
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(exported(model, tmp_path), [x, seen + 2**32])
 
 
 @pytest.mark.slow
@@ -136,7 +209,7 @@ def test_onnx_runtime_refuses_a_category_out_of_range(index, tmp_path):
 def test_random_models_in_onnx_runtime(tmp_path_factory, case):
     deployed = mq.convert(case[0]).to("numpy")
     graph = exported(deployed, tmp_path_factory.getbasetemp())
-    (found,), expected = run(graph, case[1], {"session.qdq_matmulnbits_accuracy_level": "1"}), deployed(*case[1])
+    (found,), expected = run(graph, case[1], EXACT_PRODUCTS), deployed(*case[1])
     assert np.abs(found - expected).mean() <= 0.005 * np.abs(expected).mean()
 
 

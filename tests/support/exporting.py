@@ -1,9 +1,11 @@
 """Compiling C exports, and integer models to export."""
 
+import ctypes
 import dataclasses
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 import minqat as mq
@@ -36,6 +38,23 @@ def assert_selftest_passes(model, folder, *flags, **tools):
     assert (result.returncode, result.stdout[:6]) == (0, "OK: 0 "), result.stdout + result.stderr
 
 
+def run_in_c(model, inputs, folder):
+    """What `model(*inputs)` gives, as a list, with the network run by its C export. A folder serves one call."""
+
+    def struct(arrays):
+        return np.dtype([(str(n), each.dtype, each.shape[1:]) for n, each in enumerate(arrays)], align=True)
+
+    work = np.full(mq.export.to_c(model, folder).workspace_bytes, 0x55, np.uint8)
+    subprocess.run([tool("cc"), *STRICT, "-shared", "-fPIC", "model.c", "-o", "model.so"], cwd=folder, check=True)
+    run, codes = ctypes.CDLL(folder / "model.so").model_run, model.quantize_inputs(*inputs)
+    outputs = np.zeros(len(codes[0]), struct(model.network.graph()[0].outputs))
+    for number, sample in enumerate(zip(*codes)):
+        buffers = np.array([sample], struct(codes)), outputs[number:], work
+        assert run(*[ctypes.c_void_p(each.ctypes.data) for each in buffers]) == 0
+    grids = [grid for _, grid in model.network.values()]
+    return [grids[index].dequantize(outputs[str(n)]) for n, index in enumerate(model.network.outputs)]
+
+
 def with_every_value_as_output(model):
     """So that a wrong bit in any layer shows, though later layers might round it away."""
     graph, values = model.network.graph()
@@ -44,7 +63,7 @@ def with_every_value_as_output(model):
         for index, (value, (_, grid)) in enumerate(zip(values, model.network.values()))
         if grid and graph.is_batched(value) and value.shape[0] == 1
     ]
-    return mq.IntegerModel(dataclasses.replace(model.network, outputs=tuple(wanted)), {}, "numpy")
+    return mq.IntegerModel(dataclasses.replace(model.network, outputs=tuple(wanted), given_names=()), {}, "numpy")
 
 
 def forecaster(names=("sales", "size", "shop", "region", "price", "discount", "heat", "sky"), labels="abc", **recipe):

@@ -11,7 +11,10 @@ from minqat.core.errors import MinqatError
 from minqat.export.c import selftest
 from minqat.export.c.network import CNetwork
 from minqat.export.c.scaling import ForecastScaling, Scaling
+from minqat.export.c.workspace import Workspace
+from minqat.integer.layout import without_transposes
 from minqat.integer.model import IntegerModel, require_integer_model
+from minqat.integer.steps import Steps
 from minqat.io.files import PathLike, make_folder, write_bytes
 
 _BANNER = "/* Written by minqat export. The next export replaces this file. */\n"
@@ -56,6 +59,12 @@ def _require_ours(path: Path) -> None:
         raise MinqatError(f"{path} was not written by minqat, and would be lost. Choose another folder or name.")
 
 
+def workspace_bytes(model: IntegerModel) -> int:
+    """The RAM that a call of the model's C export needs, beside its inputs and outputs and a small stack."""
+    require_integer_model(model)
+    return Workspace(Steps(without_transposes(model.network))).nbytes
+
+
 def to_c(model: IntegerModel, folder: PathLike, *, name: str = "model") -> CExport:
     """Write the model, its scaling helpers and selftest.c. `name` begins the names of its files and functions."""
     require_integer_model(model)
@@ -78,4 +87,4 @@ def to_c(model: IntegerModel, folder: PathLike, *, name: str = "model") -> CExpo
         _require_ours(path)
     for path, lines in zip(paths, parts.values()):
         write_bytes(path, (_BANNER + "\n".join(lines)).encode("ascii"))
-    return CExport(paths, net.workspace_bytes, net.program.constant_bytes)
+    return CExport(paths, net.workspace.nbytes, net.program.constant_bytes)

@@ -10,9 +10,11 @@ import numpy as np
 
 from minqat.core.op import Array, Shape
 from minqat.export.c.program import Program
+from minqat.export.c.workspace import scratch
 from minqat.formats.qparams import QParams
 from minqat.integer.file import stored
 from minqat.integer.fixed_point import CODE, Q12, table_spacing
+from minqat.integer.ops.conv import split_window
 from minqat.integer.ops.dense import accumulator_bound, centred_weight
 from minqat.integer.steps import Step, Value
 
@@ -120,6 +122,34 @@ def _concat(c: Program, step: Step) -> None:
 
 
 @writes
+def _take(c: Program, step: Step) -> None:
+    (x,), axis, indices = step.inputs, step["axis"], step["indices"].astype(np.int32)
+    sizes = {"stacks": math.prod(x.shape[:axis]), "size": x.shape[axis], "width": _strides(x.shape)[axis]}
+    layer = c.define("take_layer", **sizes, count=indices.size, indices=indices, zero=x.grid.zero_point[0])
+    c.call("take", layer, x, step.out)
+
+
+def _windows(step: Step) -> Fields:
+    (x,), (window, _) = step.inputs, split_window(step.layer.constants)
+    axes = zip(step.out.shape[1:3], x.shape[1:3], window.kernel, window.stride, window.padding, window.dilation)
+    down, across = (dict(zip(("count", "size", "kernel", "stride", "padding", "dilation"), axis)) for axis in axes)
+    return {"stacks": x.shape[0], "channels": x.shape[3], "down": down, "across": across}
+
+
+@writes
+def _max_pool(c: Program, step: Step) -> None:
+    c.call("max_pool", c.define("windows", **_windows(step)), *step.inputs, step.out)
+
+
+@writes
+def _avg_pool(c: Program, step: Step) -> None:
+    (x,), multiplier = step.inputs, step["multiplier"].astype(np.int32)
+    scaling = {"multipliers": multiplier.size, "multiplier": multiplier, "shift": int(step["shift"])}
+    layer = c.define("avg_pool_layer", windows=_windows(step), x=x.grid, out=step.out.grid, **scaling)
+    c.call("avg_pool", layer, x, step.out)
+
+
+@writes
 def _patches(c: Program, step: Step) -> None:
     (x,), (stacks, *counts, channels, _) = step.inputs, step.out.shape
     axes = zip(counts, x.shape[2:], step["kernel"], step["stride"], step["padding"])
@@ -134,14 +164,24 @@ def _row_max(c: Program, step: Step) -> None:
     c.call("row_max", x, step.out, step.out.size, x.shape[-1])
 
 
-@writes
-def _linear(c: Program, step: Step) -> None:
-    (x,), (*groups, outputs, inputs) = step.inputs, step["weight"].shape
-    sizes = {"rows": x.size // inputs // math.prod(groups), "groups": math.prod(groups), "outputs": outputs}
+def _products(step: Step) -> Fields:
+    """A linear layer's members."""
+    (x,), shape = step.inputs, step["weight"].shape
+    sizes = {"rows": step.out.size // math.prod(shape[:-1]), "groups": math.prod(shape[:-2]), "outputs": shape[-2]}
     narrow = _is_narrow(x.grid, centred_weight(step["weight"], step.get("weight_zero")))
     constants = {"weight": _weight(step), **_typed(step, bias=np.int32), **_scaling(step)}
-    layer = c.define("linear_layer", **sizes, narrow=narrow, x=x.grid, out=step.out.grid, **constants)
-    c.call("linear", layer, x, step.out, c.scratch("row", inputs))
+    return {**sizes, "narrow": narrow, "x": x.grid, "out": step.out.grid, **constants}
+
+
+@writes
+def _linear(c: Program, step: Step) -> None:
+    c.call("linear", c.define("linear_layer", **_products(step)), *step.inputs, step.out, scratch(step))
+
+
+@writes
+def _conv(c: Program, step: Step) -> None:
+    layer = c.define("conv_layer", windows=_windows(step), linear=_products(step))
+    c.call("conv", layer, *step.inputs, step.out, scratch(step))
 
 
 @writes
@@ -158,7 +198,7 @@ def _weighted_sum(c: Program, step: Step) -> None:
     grids = {"weights": weights.grid, "values": values.grid, "out": step.out.grid}
     scaling = {"multiplier": step["multiplier"].astype(np.int32), "shift": int(step["shift"])}
     layer = c.define("weighted_sum_layer", **_rows(step.out), terms=weights.shape[-1], **grids, **scaling)
-    c.call("weighted_sum", layer, weights, values, step.out, c.scratch("totals", values.shape[-1]))
+    c.call("weighted_sum", layer, weights, values, step.out, scratch(step))
 
 
 @writes
@@ -195,6 +235,11 @@ def _multiply(c: Program, step: Step) -> None:
 
 
 @writes
+def _divide(c: Program, step: Step) -> None:
+    _pair(c, step, step["multiplier"])
+
+
+@writes
 def _table(c: Program, step: Step) -> None:
     (x,) = step.inputs
     layer = c.define("table_layer", **_rows(x), qmin=x.grid.qmin, table=_lookup(step["table"], x.grid))
@@ -214,9 +259,16 @@ def _layer_norm(c: Program, step: Step) -> None:
 
 @writes
 def _softmax(c: Program, step: Step) -> None:
-    (x,) = step.inputs
-    layer = c.define("softmax_layer", **_rows(x), exponential=_exponential(step))
-    c.call("softmax", layer, x, step.out, c.scratch("totals", x.shape[-1]))
+    x, *masks = step.inputs
+    fields = _rows(x) | {"exponential": _exponential(step)}
+    if masks:
+        fields |= {
+            "mask": masks[0].grid,
+            "mask_view": _broadcast(masks[0], x.shape),
+            "threshold": int(step["threshold"]),
+        }
+    layer = c.define("softmax_layer", **fields)
+    c.call("masked_softmax" if masks else "softmax", layer, *step.inputs, step.out, scratch(step))
 
 
 @writes
@@ -234,25 +286,42 @@ def _attention(c: Program, step: Step) -> None:
         exponential=_exponential(step),
         **_one_scaling(step),
     )
-    c.call("attention", layer, query, key, value, step.out, c.scratch("totals", keys + value_width))
+    c.call("attention", layer, query, key, value, step.out, scratch(step))
+
+
+def _recurrence(step: Step, *names: str) -> Fields:
+    """What an LSTM and a GRU share. `names` are those of the grids of the inputs, and then of the results."""
+    grids = {name: value.grid for name, value in zip(names, (*step.inputs, *step.outputs)) if value}
+    centred = centred_weight(step["weight"], step.get("weight_zero"))
+    return {
+        "stacks": step.out.shape[0],
+        "steps": step.out.shape[1],
+        "narrow": all(_is_narrow(grid, centred) for name, grid in grids.items() if name.endswith("hidden")),
+        **grids,
+        "weight": _weight(step),
+        **_typed(step, recurrent_multiplier=np.int32),
+        **{name: _lookup(step[name], Q12) for name in ("sigmoid_table", "tanh_table")},
+    }
 
 
 @writes
 def _lstm(c: Program, step: Step) -> None:
-    stacks, steps, width = step.out.shape
-    names = "projected", "first_hidden", "first_cell", "hidden", "cell"
-    grids = {name: value.grid for name, value in zip(names, (*step.inputs, *step.outputs)) if value}
-    centred = centred_weight(step["weight"], step.get("weight_zero"))
     layer = c.define(
         "lstm_layer",
-        stacks=stacks,
-        steps=steps,
-        narrow=all(_is_narrow(grid, centred) for name, grid in grids.items() if name.endswith("hidden")),
-        **grids,
-        weight=_weight(step),
-        **_typed(step, recurrent_multiplier=np.int32),
+        **_recurrence(step, "projected", "first_hidden", "first_cell", "hidden", "cell"),
         **dict(zip(("from_input", "kept_first", "kept", "from_candidate", "to_tanh", "to_hidden"), step["multiplier"])),
         **dict(zip(("gate_shift", "cell_shift", "tanh_shift", "hidden_shift"), step["shift"])),
-        **{name: _lookup(step[name], Q12) for name in ("sigmoid_table", "tanh_table")},
     )
-    c.call("lstm", layer, *step.inputs, *step.outputs, c.scratch("row", 5 * width))
+    c.call("lstm", layer, *step.inputs, *step.outputs, scratch(step))
+
+
+@writes
+def _gru(c: Program, step: Step) -> None:
+    layer = c.define(
+        "gru_layer",
+        **_recurrence(step, "projected", "first_hidden", "hidden"),
+        **_typed(step, bias=np.int32),
+        **dict(zip(("from_input", "kept_first", "kept", "from_candidate"), step["multiplier"])),
+        **dict(zip(("gate_shift", "hidden_shift"), step["shift"])),
+    )
+    c.call("gru", layer, *step.inputs, step.out, scratch(step))

@@ -1,4 +1,4 @@
-/* The integer ops that need a root, an exponential or a recurrence: layer norm, softmax, attention and the LSTM. */
+/* The integer ops that need a root, an exponential or a recurrence: layer norm, softmax, attention, LSTM and GRU. */
 #ifndef MINQAT_LAYERS_H
 #define MINQAT_LAYERS_H
 
@@ -76,11 +76,28 @@ static inline void mq_probabilities(const mq_exponential *exponential, int64_t *
 typedef struct {
     size_t rows, width;
     mq_exponential exponential;
+    const mq_grid *mask; /* this and the rest only with a mask */
+    mq_view mask_view;
+    int32_t threshold;
 } mq_softmax_layer;
 
 static inline void mq_softmax(const mq_softmax_layer *layer, const int16_t *x, int16_t *out, int64_t *scores) {
     for (size_t row = 0; row < layer->rows; row++) {
         for (size_t i = 0; i < layer->width; i++) scores[i] = *x++;
+        mq_probabilities(&layer->exponential, scores, layer->width);
+        for (size_t i = 0; i < layer->width; i++) *out++ = (int16_t)scores[i];
+    }
+}
+
+/* A score is hidden where its mask is more than `threshold` steps from zero. */
+static inline void mq_masked_softmax(const mq_softmax_layer *layer, const int16_t *x, const int16_t *mask, int16_t *out,
+                                     int64_t *scores) {
+    for (size_t row = 0; row < layer->rows; row++) {
+        const int16_t *flags = mask + mq_row_start(&layer->mask_view, row);
+        for (size_t i = 0; i < layer->width; i++, x++) {
+            const int32_t steps = (int32_t)flags[i * layer->mask_view.step] - layer->mask->zero[0];
+            scores[i] = steps > layer->threshold || -steps > layer->threshold ? -((int32_t)1 << 30) : *x;
+        }
         mq_probabilities(&layer->exponential, scores, layer->width);
         for (size_t i = 0; i < layer->width; i++) *out++ = (int16_t)scores[i];
     }
@@ -180,6 +197,61 @@ static inline void mq_lstm(const mq_lstm_layer *layer, const int16_t *projected,
             mq_lstm_step(layer, step == 0, projected, h, c, hiddens, last_cell, scratch);
             h = hiddens;
             c = last_cell;
+        }
+    }
+}
+
+/* ---- GRU ---- */
+
+/* Pairs are as in the LSTM. The gates are in the order reset, update, candidate. */
+typedef struct {
+    size_t stacks, steps;
+    int narrow;
+    const mq_grid *projected, *first_hidden, *hidden;
+    mq_weight weight;
+    const int32_t *recurrent_multiplier; /* a pair of rows */
+    const int32_t *bias;                 /* the candidate's recurrent one, in Q3.12 */
+    int32_t from_input, kept_first, kept, from_candidate;
+    int gate_shift, hidden_shift;
+    mq_lookup sigmoid_table, tanh_table;
+} mq_gru_layer;
+
+/* One step. `hidden` is the state before it, and NULL stands for zeros. */
+static inline void mq_gru_step(const mq_gru_layer *layer, int first, const int16_t *projected, const int16_t *hidden,
+                               int16_t *new_hidden, int16_t *scratch) {
+    const size_t width = layer->weight.width;
+    const int32_t *multiplier = layer->recurrent_multiplier + (first ? 0 : 3 * width);
+    const int32_t hidden_zero = hidden ? (first ? layer->first_hidden : layer->hidden)->zero[0] : 0;
+    const int64_t limit = (int64_t)1 << 30;
+    const int shift = layer->gate_shift;
+    for (size_t i = 0; i < width; i++) {
+        int64_t given[3], recurrent[3] = {0, 0, 0};
+        for (size_t gate = 0, row = i; gate < 3; gate++, row += width) {
+            given[gate] = ((int64_t)projected[row] - layer->projected->zero[0]) * layer->from_input;
+            if (hidden) {
+                const int32_t weight_zero = mq_weight_row(&layer->weight, row, scratch);
+                recurrent[gate] = mq_dot(hidden, hidden_zero, scratch, weight_zero, width, layer->narrow) * multiplier[row];
+            }
+        }
+        const int64_t reset = mq_squash(&layer->sigmoid_table, given[0] + recurrent[0], shift);
+        const int64_t update = mq_squash(&layer->sigmoid_table, given[1] + recurrent[1], shift);
+        int64_t carried = mq_round(recurrent[2], shift) + layer->bias[i];
+        carried = carried < -limit ? -limit : carried > limit ? limit : carried;
+        const int64_t entering = mq_round(given[2], shift) + mq_round(reset * carried, 15);
+        const int64_t renewed = (32768 - update) * mq_squash(&layer->tanh_table, entering, 0) * layer->from_candidate;
+        const int64_t kept = hidden ? update * (hidden[i] - hidden_zero) * (first ? layer->kept_first : layer->kept) : 0;
+        new_hidden[i] = mq_place(kept + renewed, layer->hidden_shift, mq_range_of(layer->hidden, 0));
+    }
+}
+
+static inline void mq_gru(const mq_gru_layer *layer, const int16_t *projected, const int16_t *hidden, int16_t *hiddens,
+                          int16_t *scratch) {
+    const size_t width = layer->weight.width;
+    for (size_t stack = 0; stack < layer->stacks; stack++) {
+        const int16_t *h = hidden ? hidden + stack * width : NULL;
+        for (size_t step = 0; step < layer->steps; step++, projected += 3 * width, hiddens += width) {
+            mq_gru_step(layer, step == 0, projected, h, hiddens, scratch);
+            h = hiddens;
         }
     }
 }

@@ -1,4 +1,4 @@
-/* The integer ops of format version 1, as docs/integer-arithmetic.md specifies them.
+/* The integer ops of format versions 1 and 2, as docs/integer-arithmetic.md specifies them.
  *
  * Every bound that keeps this arithmetic from overflowing was proved for the model's constants before they were
  * written out. Arrays are in row-major order, and hold one sample.
@@ -136,11 +136,28 @@ static inline void mq_transpose(const mq_view *view, const void *x, void *out, s
                      view->step, view->width, 1, item);
 }
 
-/* ---- Images, which are (channels, height, width) ---- */
+/* For codes only. The input is (stacks, size, width), and the result (stacks, count, width). */
+typedef struct {
+    size_t stacks, size, width, count;
+    const int32_t *indices; /* -1 gives `zero` */
+    int16_t zero;
+} mq_take_layer;
+
+static inline void mq_take(const mq_take_layer *layer, const int16_t *x, int16_t *out) {
+    const size_t width = layer->width;
+    for (size_t stack = 0; stack < layer->stacks; stack++, x += layer->size * width)
+        for (size_t at = 0; at < layer->count; at++) {
+            const int32_t index = layer->indices[at];
+            for (size_t i = 0; i < width; i++) *out++ = index < 0 ? layer->zero : x[(size_t)index * width + i];
+        }
+}
+
+/* ---- The windows of format version 1, whose images are (channels, height, width) ---- */
 
 typedef struct {
     size_t count; /* of windows */
-    int32_t size, kernel, stride, padding;
+    int32_t size, kernel, stride, padding; /* the padding before the first pixel */
+    int32_t dilation;                      /* which mq_source leaves to its caller */
 } mq_axis;
 
 typedef struct {
@@ -290,6 +307,90 @@ static inline void mq_sum(const mq_matmul_layer *layer, const int16_t *b, int16_
         }
 }
 
+/* ---- Convolution and pooling, whose images are (height, width, channels). No window is ever laid out. ---- */
+
+typedef struct {
+    size_t stacks, channels;
+    mq_axis down, across;
+} mq_windows;
+
+static inline size_t mq_window_count(const mq_windows *windows) {
+    return windows->stacks * windows->down.count * windows->across.count;
+}
+
+static inline size_t mq_tap_count(const mq_windows *windows) {
+    return (size_t)windows->down.kernel * (size_t)windows->across.kernel;
+}
+
+/* The channels of the pixel that a tap of a window reads, or NULL for padding. Both count in row-major order. */
+static inline const int16_t *mq_pixel(const mq_windows *windows, const int16_t *x, size_t window, size_t tap) {
+    const mq_axis *down = &windows->down, *across = &windows->across;
+    const size_t line = window / across->count, stack = line / down->count;
+    const int64_t row = mq_source(down, line % down->count, (int32_t)tap / across->kernel * down->dilation, 0);
+    const int64_t column = mq_source(across, window % across->count, (int32_t)tap % across->kernel * across->dilation, 0);
+    if (row < 0 || column < 0) return NULL;
+    return x + ((stack * (size_t)down->size + (size_t)row) * (size_t)across->size + (size_t)column) * windows->channels;
+}
+
+typedef struct {
+    mq_windows windows;
+    mq_linear_layer linear; /* on each window. A row of its weight is (taps, channels of a group) */
+} mq_conv_layer;
+
+static inline void mq_conv(const mq_conv_layer *layer, const int16_t *x, int16_t *out, int16_t *scratch) {
+    const mq_linear_layer *linear = &layer->linear;
+    const size_t taps = mq_tap_count(&layer->windows), inputs = layer->windows.channels / linear->groups;
+    const size_t channels = linear->groups * linear->outputs;
+    const int32_t x_zero = linear->x->zero[0];
+    const mq_range range = mq_range_of(linear->out, 0);
+    for (size_t channel = 0; channel < channels; channel++) {
+        const int16_t *group = x + channel / linear->outputs * inputs;
+        const int32_t weight_zero = mq_weight_row(&linear->weight, channel, scratch);
+        for (size_t window = 0; window < linear->rows; window++) {
+            int64_t total = linear->bias ? linear->bias[channel] : 0;
+            for (size_t tap = 0; tap < taps; tap++) {
+                const int16_t *pixel = mq_pixel(&layer->windows, group, window, tap);
+                if (pixel) total += mq_dot(pixel, x_zero, scratch + tap * inputs, weight_zero, inputs, linear->narrow);
+            }
+            out[window * channels + channel] = mq_place(total * linear->multiplier[channel], linear->shift[channel], range);
+        }
+    }
+}
+
+static inline void mq_max_pool(const mq_windows *windows, const int16_t *x, int16_t *out) {
+    const size_t channels = windows->channels;
+    for (size_t window = 0; window < mq_window_count(windows); window++, out += channels) {
+        for (size_t i = 0; i < channels; i++) out[i] = INT16_MIN;
+        for (size_t tap = 0; tap < mq_tap_count(windows); tap++) {
+            const int16_t *pixel = mq_pixel(windows, x, window, tap);
+            for (size_t i = 0; pixel && i < channels; i++) out[i] = pixel[i] > out[i] ? pixel[i] : out[i];
+        }
+    }
+}
+
+typedef struct {
+    mq_windows windows;
+    const mq_grid *x, *out;
+    size_t multipliers; /* 1, or the count of one image's windows */
+    const int32_t *multiplier;
+    int shift;
+} mq_avg_pool_layer;
+
+static inline void mq_avg_pool(const mq_avg_pool_layer *layer, const int16_t *x, int16_t *out) {
+    const mq_windows *windows = &layer->windows;
+    const int64_t zero = layer->x->zero[0];
+    const mq_range range = mq_range_of(layer->out, 0);
+    for (size_t window = 0; window < mq_window_count(windows); window++)
+        for (size_t i = 0; i < windows->channels; i++) {
+            int64_t total = 0;
+            for (size_t tap = 0; tap < mq_tap_count(windows); tap++) {
+                const int16_t *pixel = mq_pixel(windows, x, window, tap);
+                if (pixel) total += pixel[i] - zero;
+            }
+            *out++ = mq_place(total * layer->multiplier[window % layer->multipliers], layer->shift, range);
+        }
+}
+
 /* ---- Value by value. `out` may be the first input. ---- */
 
 typedef struct {
@@ -327,6 +428,22 @@ static inline void mq_multiply(const mq_pair_layer *layer, const int16_t *a, con
         const int shift = layer->shift[row % layer->groups];
         for (size_t i = 0; i < width; i++)
             out[i] = mq_place(factor * (a_row[i * a_step] - a_zero) * (b_row[i * b_step] - b_zero), shift, range);
+    }
+}
+
+/* The quotient is cut towards zero before it is rounded. A divisor of zero counts as one step. */
+static inline void mq_divide(const mq_pair_layer *layer, const int16_t *a, const int16_t *b, int16_t *out) {
+    const size_t width = layer->a_view.width, a_step = layer->a_view.step, b_step = layer->b_view.step;
+    for (size_t row = 0; row < layer->a_view.rows; row++, out += width) {
+        const int16_t *a_row = a + mq_row_start(&layer->a_view, row), *b_row = b + mq_row_start(&layer->b_view, row);
+        const int64_t factor = layer->multiplier[row % layer->groups];
+        const int32_t a_zero = mq_range_of(layer->a, row).zero, b_zero = mq_range_of(layer->b, row).zero;
+        const mq_range range = mq_range_of(layer->out, row);
+        const int shift = layer->shift[row % layer->groups];
+        for (size_t i = 0; i < width; i++) {
+            const int32_t divisor = b_row[i * b_step] - b_zero;
+            out[i] = mq_place(factor * (a_row[i * a_step] - a_zero) / (divisor ? divisor : 1), shift, range);
+        }
     }
 }
 

@@ -8,10 +8,10 @@ from minqat.core.errors import MinqatError
 from minqat.export.c import text
 from minqat.export.c.layers import WRITERS
 from minqat.export.c.program import Program
+from minqat.export.c.workspace import Workspace
+from minqat.integer.layout import without_transposes
 from minqat.integer.network import Network
 from minqat.integer.steps import Steps, Value
-
-_WORKSPACE = {"totals": ("int64_t", 8), "indices": ("int32_t", 4), "codes": ("int16_t", 2), "row": ("int16_t", 2)}
 
 
 class Port(NamedTuple):
@@ -47,8 +47,9 @@ def _ports(names: list[str], values: list[Value]) -> list[Port]:
 
 class CNetwork:
     def __init__(self, network: Network, name: str) -> None:
-        steps = Steps(network)
-        self.name, self.program = name, Program(steps)
+        steps = Steps(without_transposes(network))
+        self.name, self.workspace = name, Workspace(steps)
+        self.program = Program(self.workspace.places)
         self.inputs = _ports([each.name for each in network.inputs], steps.inputs)
         self.outputs = _ports(network.output_names, steps.outputs)
         c = self.program
@@ -69,12 +70,6 @@ class CNetwork:
                 c.definitions.insert(defined, f"\n{comment}")
         for port in self.outputs:
             c.statements.append(f"memcpy(outputs->{port.codes}, {c[port.value]}, sizeof outputs->{port.codes});")
-        # A multiple of 8 bytes for each member leaves no padding, so the size is the same for every compiler.
-        self._workspace = {member: -(-count // 4) * 4 for member, count in c.workspace.items() if count} or {"row": 4}
-
-    @property
-    def workspace_bytes(self) -> int:
-        return sum(count * _WORKSPACE[member][1] for member, count in self._workspace.items())
 
     @property
     def _signature(self) -> str:
@@ -82,13 +77,13 @@ class CNetwork:
         return f"int {name}_run(const {name}_input_codes *inputs, {name}_output_codes *outputs, {name}_workspace *work)"
 
     def declarations(self) -> list[str]:
-        name = self.name
-        room = [f"{_WORKSPACE[member][0]} {member}[{count}];" for member, count in self._workspace.items()]
+        name, room = self.name, self.workspace.declarations()
         return [
             f"/* ---- The network, in {name}.c: integers only, one sample at a time ---- */\n",
             "/* All the memory that a call needs beyond a small stack. It may hold anything beforehand, and calls\n"
             " * that run at the same time need one each. */\n"
-            f"#define {name.upper()}_WORKSPACE_BYTES {self.workspace_bytes}\n" + text.struct(f"{name}_workspace", room),
+            f"#define {name.upper()}_WORKSPACE_BYTES {self.workspace.nbytes}\n"
+            + text.struct(f"{name}_workspace", room),
             text.struct(f"{name}_input_codes", [port.declaration(True) for port in self.inputs]),
             text.struct(f"{name}_output_codes", [port.declaration(True) for port in self.outputs]),
             "/* Gives MINQAT_OK, MINQAT_BAD_CODE or MINQAT_BAD_CATEGORY, and writes `outputs` only with the first. */\n"

@@ -11,41 +11,22 @@ from minqat.core.op import Array
 from minqat.export.c import text
 from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import CODE
-from minqat.integer.network import INDEX
-from minqat.integer.steps import Steps, Value
-from minqat.runtime.arena import Arena
+from minqat.integer.steps import Value
 
 _MAX_INLINE = 8  # values of an array that is written where it is used
 
 
 class Program:
-    """The workspace has one array for each C type, so that no pointer is ever cast to another."""
-
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, places: Mapping[Value, str]) -> None:
         self.definitions: list[str] = []
         self.statements: list[str] = []
-        self.places: dict[Value, str] = {}  # a C expression for the address of each value
+        self.places = dict(places)  # a C expression for the address of each value
         self.label = ""  # begins the names of the current layer's constants
         self.constant_bytes = 0
         self._defined: dict[object, str] = {}  # equal arrays and grids are defined once
-        self._arena = Arena(steps.graph.nodes, (), steps.graph.outputs)
-        self.workspace = {"totals": 0, "indices": 0, "codes": self._arena.nbytes // CODE.itemsize, "row": 0}
 
     def __getitem__(self, value: Value | None) -> str:
-        """A value's address. A result gets its place in the workspace when it is first asked for."""
-        if value is None:
-            return "NULL"
-        if value not in self.places and value.tensor.dtype == INDEX:
-            self.places[value] = f"work->indices + {self.workspace['indices']}"
-            self.workspace["indices"] += value.size
-        elif value not in self.places:
-            self.places[value] = f"work->codes + {self._arena.offsets[value.tensor.key] // CODE.itemsize}"
-        return self.places[value]
-
-    def scratch(self, member: str, count: int) -> str:
-        """Room that one layer may use while it runs: "row" is int16 and "totals" is int64."""
-        self.workspace[member] = max(self.workspace[member], count)
-        return f"work->{member}"
+        return "NULL" if value is None else self.places[value]
 
     def array(self, name: str, values: Array) -> str:
         key, kind = (values.dtype, values.tobytes()), text.type_of(values.dtype)

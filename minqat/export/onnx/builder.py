@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from minqat.core.op import Array
@@ -19,10 +19,15 @@ from minqat.integer.steps import Step, Value
 _TYPES = {4: TensorProto.INT4, 8: TensorProto.INT8, 16: TensorProto.INT16, 32: TensorProto.INT32}
 
 
+def typed(name: str, *shape: int | str | None, dtype: DTypeLike = np.float32) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+
+
 class Builder:
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
         self.tensors: dict[Value, str] = {}  # each value as reals, after its DequantizeLinear
+        self.channels_first: dict[Value, str] = {}  # the same for images with channels last, as ONNX wants them
         self.makers: dict[Value, Step] = {}
         self.scope = ""  # begins the names of the current layer's tensors
         self._constants: dict[bytes, TensorProto] = {}  # equal ones are stored once
@@ -90,13 +95,18 @@ class Builder:
         zero = np.zeros(scale.shape, np.int64) if zero is None else zero
         bits = bits or next(size for size in _TYPES if size >= max(signed_bits(codes), signed_bits(zero)))
         scale = np.clip(scale, np.finfo(np.float32).tiny, np.finfo(np.float32).max)
-        if bits == 8 and np.abs(codes).max() > 64:
+        if bits == 8 and max(int(codes.max()), -int(codes.min())) > 64:
             # Without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in 16 bits, and they would saturate.
             stored = [self.constant(each.astype(np.int64) + 128, np.uint8) for each in (codes, zero)]
         else:
             stored = [self._codes(each, bits) for each in (codes, zero)]
         inputs = stored[0], self.constant(scale), stored[1]
         return self("DequantizeLinear", *inputs, **({"axis": axis} if scale.ndim else {}))
+
+    def matrix(self, step: Step, scale: Array) -> str:
+        """A layer's weight as (inputs, outputs), with any groups side by side."""
+        codes, zero = step["weight"].reshape(scale.size, -1).T, step.get("weight_zero")
+        return self.weight(codes, scale.ravel(), None if zero is None else zero.ravel(), axis=1)
 
     def rounded(self, x: str, grid: QParams, rank: int = 2) -> str:
         """A rounding site. ONNX saturates at the ends of a type, so a narrower grid is clipped first."""

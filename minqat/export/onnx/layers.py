@@ -10,23 +10,35 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.export.onnx.builder import Builder
+from minqat.export.onnx import images, recurrent
+from minqat.export.onnx.builder import Builder, typed
 from minqat.export.onnx.windows import over_windows, windows_read_by
 from minqat.formats.qparams import by_group
-from minqat.integer.fixed_point import Q12, Q15
+from minqat.integer.fixed_point import Q15
 from minqat.integer.model import IntegerModel
+from minqat.integer.network import Input
 from minqat.integer.ops.normalize import NORMALISED_BITS
 from minqat.integer.ops.patches import patch_sources
 from minqat.integer.steps import Step, Steps, Value
 from minqat.ops.attention import visible
+from minqat.ops.masks import HIDDEN_SCORE
 from minqat.ops.normalize import NORMALISED_SCALE
 
-Writer = Callable[[Builder, Step], str]
-WRITERS: dict[str, Writer] = {}
+Writer = Callable[[Builder, Step], str | None]  # None if it has put its result on its grid itself
+WRITERS: dict[str, Writer] = {
+    each.__name__: each for each in (images.conv, images.max_pool, images.avg_pool, recurrent.lstm, recurrent.gru)
+}
+# The functions of tables whose ONNX op is not just their name with a capital, and its attributes.
+_FUNCTIONS: dict[str, tuple[str, dict[str, str | float]]] = {
+    "gelu": ("Gelu", {"approximate": "tanh"}),
+    "gelu_erf": ("Gelu", {}),
+    "hardsigmoid": ("HardSigmoid", {"alpha": 1 / 6}),
+    "hardswish": ("HardSwish", {}),
+}
 
 
 def writes(function: Writer) -> Writer:
@@ -40,9 +52,9 @@ def _factor(step: Step) -> Array:
 
 
 @writes
-def _constant(g: Builder, step: Step) -> str:
-    grid = step.out.grid
-    return g.weight(step["codes"], grid.scale.squeeze(), grid.zero_point.squeeze(), len(step.out.shape) - 2, bits=16)
+def _constant(g: Builder, step: Step) -> None:
+    grid, axis = step.out.grid, len(step.out.shape) - 2
+    g.tensors[step.out] = g.weight(step["codes"], grid.scale.squeeze(), grid.zero_point.squeeze(), axis, bits=16)
 
 
 @writes
@@ -51,8 +63,14 @@ def _reshape(g: Builder, step: Step) -> str:
 
 
 @writes
-def _transpose(g: Builder, step: Step) -> str:
-    return g("Transpose", g[step.inputs[0]], perm=step["axes"])
+def _transpose(g: Builder, step: Step) -> str | None:
+    (x,), axes = step.inputs, step["axes"]
+    if axes == images.TO_FIRST and x in g.channels_first:
+        g.tensors[step.out] = g.channels_first[x]
+        return None
+    if axes == images.TO_LAST:
+        g.channels_first[step.out] = g[x]
+    return g("Transpose", g[x], perm=axes)
 
 
 @writes
@@ -65,10 +83,13 @@ def _concat(g: Builder, step: Step) -> str:
     return g("Concat", *[g[x] for x in step.inputs], axis=step["axis"])
 
 
-def _matrix(g: Builder, step: Step, scale: Array) -> str:
-    """The weight as (inputs, outputs), with any groups side by side."""
-    codes, zero = step["weight"].reshape(scale.size, -1).T, step.get("weight_zero")
-    return g.weight(codes, scale.ravel(), None if zero is None else zero.ravel(), axis=1)
+@writes
+def _take(g: Builder, step: Step) -> str:
+    """Index -1 finds the zero that is put after the last."""
+    x, axis, indices = g[step.inputs[0]], step["axis"], step["indices"]
+    if indices.min() < 0:
+        x = g("Pad", x, g.sizes(0, 1), "", g.sizes(axis))
+    return g("Gather", x, g.constant(indices, np.int32), axis=axis)
 
 
 @writes
@@ -82,7 +103,7 @@ def _linear(g: Builder, step: Step) -> str:
         kernel, zero = step["weight"].reshape(scale.size, -1, *patches["kernel"]), step.get("weight_zero")
         weight = g.weight(kernel, scale.ravel(), None if zero is None else zero.ravel())
         return over_windows(g, "Conv", patches, step, weight, *filter(None, [bias]), group=math.prod(groups))
-    matrix = _matrix(g, step, scale)
+    matrix = g.matrix(step, scale)
     if groups:
         matrices = g("Transpose", g.reshape(matrix, (inputs, *groups, outputs)), perm=(1, 0, 2))
         rows = g("Transpose", g.reshape(g[x], (-1, *groups, inputs)), perm=(1, 0, 2))
@@ -155,11 +176,26 @@ def _multiply(g: Builder, step: Step) -> str:
 
 
 @writes
+def _divide(g: Builder, step: Step) -> str:
+    """A divisor of zero counts as one step."""
+    a, b = step.inputs
+    return g("Div", g[a], g("Where", g("Equal", g[b], g.constant(0)), g.constant(by_group(b.grid.scale)), g[b]))
+
+
+@writes
 def _table(g: Builder, step: Step) -> str:
     x, function = g[step.inputs[0]], step["function"]
     if function == "silu":
         return g("Mul", x, g("Sigmoid", x))
-    y = g(function.capitalize(), x, **({"approximate": "tanh"} if function == "gelu" else {}))
+    if function == "clip":
+        return g("Clip", x, *map(g.constant, step["arguments"]))
+    if function == "leaky_relu":
+        below, above = step["arguments"]
+        if above == 1:
+            return g("LeakyRelu", x, alpha=float(below))
+        return g("Mul", x, g("Where", g("Greater", x, g.constant(0)), g.constant(above), g.constant(below)))
+    op, attributes = _FUNCTIONS.get(function, (function.capitalize(), {}))
+    y = g(op, x, **attributes)
     # Where a function has no value, its table holds zero.
     return g("Where", g("Less", x, g.constant(0)), g.constant(0), y) if function in ("log", "sqrt") else y
 
@@ -178,7 +214,11 @@ def _layer_norm(g: Builder, step: Step) -> str:
 
 @writes
 def _softmax(g: Builder, step: Step) -> str:
-    return g("Softmax", g[step.inputs[0]])
+    scores = g[step.inputs[0]]
+    for mask in step.inputs[1:]:
+        hidden = g("Greater", g("Abs", g[mask]), g.constant((step["threshold"] + 0.5) * mask.grid.scale[0]))
+        scores = g("Where", hidden, g.constant(HIDDEN_SCORE), scores)
+    return g("Softmax", scores)
 
 
 @writes
@@ -197,64 +237,33 @@ def _attention(g: Builder, step: Step) -> str:
     return g.reshape(g("Transpose", mixed, perm=(0, 2, 1, 3)), step.out.shape)
 
 
-@writes
-def _lstm(g: Builder, step: Step) -> str:
-    """A Scan whose body is one time step, with every rounding site of the integer one."""
-    (projected, *state), (hiddens, cell), width = step.inputs, step.outputs, step.out.shape[-1]
-    scale = step["recurrent_multiplier"][1] * 2.0 ** -step["shift"][0] * Q12.scale[0] / hiddens.grid.scale[0]
-    matrix, body = _matrix(g, step, scale), g.inner()
-    h, c, x = (g.unique(f"{g.scope}/{name}") for name in ("hidden", "cell", "projected"))
-
-    gates = body.rounded(body("Add", x, body("MatMul", h, matrix)), Q12)
-    input_gate, forget_gate, candidate, output_gate = (
-        body.rounded(body(op, gate), Q15)
-        for op, gate in zip(
-            ("Sigmoid", "Sigmoid", "Tanh", "Sigmoid"), body.several("Split", 4, gates, axis=1, num_outputs=4)
-        )
-    )
-    new_c = body.rounded(body("Add", body("Mul", forget_gate, c), body("Mul", input_gate, candidate)), cell.grid)
-    new_h = body.rounded(
-        body("Mul", output_gate, body.rounded(body("Tanh", body.rounded(new_c, Q12)), Q15)), hiddens.grid
-    )
-    inputs = [_typed(h, None, width), _typed(c, None, width), _typed(x, None, 4 * width)]
-    outputs = [_typed(name, None, width) for name in (new_h, new_c, body("Identity", new_h))]
-
-    if not all(state):
-        zeros = g("ConstantOfShape", g("Concat", g("Shape", g[projected], end=1), g.sizes(width), axis=0))
-    first = [g[each] if each else zeros for each in state]
-    loop = {"num_scan_inputs": 1, "scan_input_axes": [1], "scan_output_axes": [1]}
-    _, last_cell, y = g.several("Scan", 3, *first, g[projected], body=body.graph("step", inputs, outputs), **loop)
-    g.make(cell, last_cell)
-    return y
-
-
-def _typed(name: str, *shape: int | str | None, kind: int = TensorProto.FLOAT) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, kind, shape)
+def _taken(g: Builder, name: str, spec: Input) -> str:
+    """An input of any dtype, as float32 or as int32 indices."""
+    if spec.grid is None and spec.dtype == np.int64:  # an index out of range must not wrap into it
+        name = g("Clip", name, g.constant(-1, np.int64), g.constant(2**31 - 1, np.int64))
+    return g("Cast", name, to=TensorProto.FLOAT if spec.grid else TensorProto.INT32) if spec.declared else name
 
 
 def build(model: IntegerModel, opset: int) -> ModelProto:
     g, steps = Builder(), Steps(model.network)
     inputs = [g.unique(each.name) for each in model.inputs]
     outputs = [g.unique(name) for name in model.network.output_names]
-    for g.scope, value in zip(inputs, steps.inputs):
-        g.make(value, g.scope)
+    for g.scope, spec, value in zip(inputs, model.inputs, steps.inputs):
+        g.make(value, _taken(g, g.scope, spec))
     for step in steps.steps:
         g.scope, op = step.layer.name, step.layer.op
         if op not in WRITERS:
             raise MinqatError(f"Cannot export {step.layer.name} to ONNX: the op {op!r} has no ONNX form.")
         result, g.makers[step.out] = WRITERS[op](g, step), step
-        if op == "constant":  # which is on its grid already
-            g.tensors[step.out] = result
-        else:
+        if result:
             g.make(step.out, result)
     g.nodes += [helper.make_node("Identity", [g[value]], [name]) for name, value in zip(outputs, steps.outputs)]
-
-    def declared(name: str, value: Value) -> ValueInfoProto:
-        kind = TensorProto.INT32 if value.codes_grid is None else TensorProto.FLOAT
-        return _typed(name, "batch", *value.shape[1:], kind=kind)
-
     constants = g.prune(outputs)
-    graph = g.graph("minqat", map(declared, inputs, steps.inputs), map(declared, outputs, steps.outputs))
+    graph = g.graph(
+        "minqat",
+        [typed(name, "batch", *spec.shape, dtype=spec.dtype) for name, spec in zip(inputs, model.inputs)],
+        [typed(name, "batch", *value.shape[1:]) for name, value in zip(outputs, steps.outputs)],
+    )
     graph.initializer.extend(constants)
     result = helper.make_model_gen_version(
         graph, opset_imports=[helper.make_opsetid("", opset)], producer_name="minqat"

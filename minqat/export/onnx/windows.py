@@ -1,4 +1,4 @@
-"""Layers that read an image's windows, as ONNX's Conv, MaxPool and AveragePool, which never lay the windows out."""
+"""The layers of format version 1 that read an image's windows, as ONNX's Conv, MaxPool and AveragePool."""
 
 from __future__ import annotations
 

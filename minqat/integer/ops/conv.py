@@ -48,13 +48,18 @@ def int_conv(x: Array, **constants: Any) -> Array:
     return int_linear(rows, **of_linear).reshape(len(x), *window.counts(x.shape), -1)
 
 
+def _result_spec(float_op: str, x: Spec, *weights: Spec | None, **attrs: Any) -> Spec:
+    shape = shape_of(float_op, x, *weights, **attrs)
+    require_room(2 * math.prod([*shape[1:3], *attrs["kernel"], x.shape[3]]))  # for the reference's windows
+    return code_spec(shape)
+
+
 def _infer_conv(x: Spec, **constants: Any) -> Spec:
     (window, of_linear), weight = split_window(constants), constants["weight"]
-    shape = shape_of("conv", x, code_spec(weight.shape), None, **window._asdict())
+    result = _result_spec("conv", x, code_spec(weight.shape), None, **window._asdict())
     require_single(*constants["grids"], constants["out"])
     OPS["int_linear"].infer(code_spec((1, *weight.shape[:-2], weight.shape[-1])), **of_linear)
-    require_room(2 * math.prod(shape[1:3]) * window.taps * x.shape[3])  # for the reference's windows
-    return code_spec(shape)
+    return result
 
 
 define("int_conv", int_conv, infer=_infer_conv, batch_axis=by_sample(0), exact=True)
@@ -62,7 +67,7 @@ define("int_conv", int_conv, infer=_infer_conv, batch_axis=by_sample(0), exact=T
 
 def _infer_max_pool(x: Spec, *, grids: Sequence[QParams], out: QParams, **window: Any) -> Spec:
     require_same_grid(grids, out)
-    return code_spec(shape_of("max_pool", x, **Window(**window)._asdict()))
+    return _result_spec("max_pool", x, **Window(**window)._asdict())
 
 
 define(
@@ -93,8 +98,8 @@ def int_avg_pool(
 def _infer_avg_pool(
     x: Spec, *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array, counted: Margins, **attrs: Any
 ) -> Spec:
-    require(len(counted) == 4, "It needs four margins to count.")
-    shape, window = shape_of("avg_pool", x, counted=counted, **attrs), Window(**attrs)
+    require(len(counted) == 4 and min(counted) >= 0, "It needs four margins to count.")
+    shape, window = _result_spec("avg_pool", x, counted=counted, **attrs).shape, Window(**attrs)
     require_single(*grids, out)
     require(multiplier.shape in ((1,), (math.prod(shape[1:3]),)), "It needs one multiplier, or one for each window.")
     require_shapes((), shift=shift)

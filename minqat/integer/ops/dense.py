@@ -37,12 +37,16 @@ def _fits_16_bits(codes: Array) -> bool:
     return codes.min() >= -(2**15) and codes.max() < 2**15
 
 
-def centred_weight(weight: Array, weight_zero: Array | None) -> Array:
+def _require_weight(weight: Array, weight_zero: Array | None) -> None:
     require(weight.ndim and weight.size and _fits_16_bits(weight), "Its weight is empty, or beyond 16 bits.")
+    require_shapes(weight.shape[:-1], weight_zero=weight_zero)
+    require(weight_zero is None or _fits_16_bits(weight_zero), "A weight's zero point is beyond 16 bits.")
+
+
+def centred_weight(weight: Array, weight_zero: Array | None) -> Array:
+    _require_weight(weight, weight_zero)
     if weight_zero is None:  # just wide enough for its absolute values
         return weight.astype(np.int16 if weight.itemsize == 1 else np.int32)
-    require_shapes(weight.shape[:-1], weight_zero=weight_zero)
-    require(_fits_16_bits(weight_zero), "A weight's zero point is beyond 16 bits.")
     return weight.astype(np.int32) - weight_zero[..., None].astype(np.int32)
 
 
@@ -129,7 +133,7 @@ def _infer_embedding(
         sizes and min(sizes) > 0 and indices.dtype == np.int32,
         "It needs indices, and a count of each one's categories.",
     )
-    centred_weight(weight, weight_zero)
+    _require_weight(weight, weight_zero)
     shape = shape_of("embedding", indices, code_spec(weight.shape), sizes=sizes)
     require_shapes(weight.shape[:1], multiplier=multiplier, shift=shift)
     require_single(out)

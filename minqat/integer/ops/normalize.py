@@ -110,6 +110,7 @@ EXPONENTIAL_BITS = 24  # fraction bits of an exponential
 EXP_SPACING = 8
 RECIPROCAL_BITS = 55
 HIDDEN_CODE = -(2**30)  # the score that a mask gives
+MAX_THRESHOLD = 2**16  # no code is this far from its zero point
 
 
 def softmax_constants(factor: Array, bound: float) -> Constants:
@@ -146,7 +147,7 @@ def _require_softmax(bound: float, score_multiplier: Array, score_shift: Array, 
 
 def masked_softmax_constants(source: QParams, mask: QParams) -> Constants:
     """A hidden score is so far down that its exponential is 0, once a step is worth at least 2**-25."""
-    threshold = np.array(min(math.floor(0.5 / mask.scale.item()), 2**16), np.int64)
+    threshold = np.array(min(math.floor(0.5 / mask.scale.item()), MAX_THRESHOLD), np.int64)
     return softmax_constants(np.maximum(source.scale, 2.0**-25), 2**15 - HIDDEN_CODE) | {"threshold": threshold}
 
 
@@ -167,6 +168,7 @@ def _infer_softmax(
     require((mask is None) == (threshold is None) == (len(grids) == 1), "A mask and a threshold go together.")
     require_single(*grids)
     require_shapes((), threshold=threshold)
+    require(threshold is None or 0 <= threshold <= MAX_THRESHOLD, "Its threshold is out of range.")
     _require_softmax(2 * grids[0].reach if mask is None else 2**15 - HIDDEN_CODE, **constants)
     return x if mask is None else code_spec(shape_of("hide", x, mask))
 
