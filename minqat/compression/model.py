@@ -72,7 +72,7 @@ def _recipe(weight_bits: int, activation_bits: int, overrides: Mapping[str, Any]
         observer=os.environ.get("OBS", "mse"),
         wide_headroom=2.0,
         simplify=True,
-        overrides=overrides,
+        overrides=dict(overrides),
     )
 
 

@@ -32,7 +32,7 @@ from minqat.quant.learned import LearnedFakeQuantize, LearnedWeightQuantizer
 from minqat.quant.passes.constants import fold_constants
 from minqat.quant.passes.folding import fold_batch_norms
 from minqat.quant.passes.idioms import recognise_idioms, with_log_softmax
-from minqat.quant.passes.masks import is_additive_mask, masks_as_structure
+from minqat.quant.passes.masks import MaskInputs, masks_as_structure
 from minqat.quant.passes.pins import PINNED_BITS, without_pins
 from minqat.quant.passes.placement import Kind, Placement
 from minqat.quant.recipe import Recipe
@@ -51,9 +51,9 @@ _BATCH, _OTHER_BATCH = 101, 103
 def prepare(model: Module, example: Batch, recipe: Recipe | None = None) -> Prepared:
     """A copy of `model` with a fake quantizer wherever the integer model will round.
 
-    `example` is one batch, of which only the shapes and dtypes matter, except that an input of nothing but 0 and huge
-    negative numbers is taken for a mask. Batch norms are folded into their layers with the running statistics that they
-    have now, so train the float model first.
+    `example` is one batch. Only its shapes and dtypes matter, but that a real input may be a mask if it holds nothing
+    but 0 and 1, or 0 and huge negative numbers. Batch norms are folded into their layers with the running statistics
+    that they have now, so train the float model first.
     """
     if isinstance(model, Prepared):
         raise MinqatError("The model is already prepared. To change its recipe, prepare its .model again.")
@@ -63,8 +63,7 @@ def prepare(model: Module, example: Batch, recipe: Recipe | None = None) -> Prep
         raise MinqatError("An example batch comes before the recipe: prepare(model, example, recipe).")
     arrays, nesting = flatten(_example_inputs(model, example))
     specs = [Spec(array.shape, held_as(array, model.device)) for array in arrays]
-    masks = [index for index, array in enumerate(arrays) if is_additive_mask(array)]
-    return Prepared(model, specs, nesting, recipe or Recipe(), masks)
+    return Prepared(model, specs, nesting, recipe or Recipe(), MaskInputs.of(arrays))
 
 
 class Prepared(Module):
@@ -77,9 +76,9 @@ class Prepared(Module):
     _live = (*Module._live, "_kinds", "_graph", "_guards", "_watched", "quantizing", "observing")
 
     def __init__(
-        self, original: Module, specs: Sequence[Spec], input_nesting: Nesting, recipe: Recipe, masks: Sequence[int] = ()
+        self, original: Module, specs: Sequence[Spec], input_nesting: Nesting, recipe: Recipe, masks: MaskInputs
     ) -> None:
-        self._additive_masks = tuple(masks)
+        self._masks = masks
         self.model, self.recipe = copy.deepcopy(original), recipe
         self._specs, self.input_nesting = tuple(specs), input_nesting
         self._quantizers: dict[str, Quantizer] = {}
@@ -189,7 +188,7 @@ class Prepared(Module):
     def _place(self, graph: Graph) -> Placement:
         wide = [joined(path, scope) for path, part in self.model.named_modules().items() for scope in part.wide_scopes]
         earlier = {(name, self._kinds.get(name)): quantizer for name, quantizer in self._quantizers.items()}
-        plain, masks = masks_as_structure(fold_batch_norms(graph), self._additive_masks)
+        plain, masks = masks_as_structure(fold_batch_norms(graph), self._masks)
         if self._recipe.simplify or self.model.is_imported:
             plain = fold_constants(recognise_idioms(plain))
         plain = with_log_softmax(plain if self._recipe.activation_bits >= PINNED_BITS else without_pins(plain))

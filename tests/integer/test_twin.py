@@ -4,8 +4,8 @@ import pytest
 
 import minqat as mq
 from minqat import nn
+from minqat.integer.twin import Twin
 from tests.support.own_models import Model, normal, padding_mask, relative_error
-from tests.support.twin import Twin
 
 X, MASK = normal(16, 6, 8), padding_mask(16, 6)
 MODELS = {
@@ -45,4 +45,4 @@ def test_the_twin_is_the_float_model_when_weights_have_16_bits(name):
     twin = Twin(converted.network, converted.about.get("saturating", ()))
     found = twin.run(list(map(mq.Tensor, inputs)))[twin.steps.outputs[0]].numpy()
     assert relative_error(found, model(*inputs).numpy()) < 1e-3
-    assert relative_error(twin.simulation()(*map(mq.Tensor, inputs)).numpy(), converted(*inputs)) < 0.02
+    assert relative_error(twin.simulation()(*map(mq.Tensor, inputs))[0].numpy(), converted(*inputs)) < 0.02

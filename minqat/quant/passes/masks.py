@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,18 @@ _MOVES = ("reshape", "transpose", "slice")
 
 def is_additive_mask(values: Array) -> bool:
     return values.dtype.kind == "f" and bool(values.any() and ((values == 0) | (values <= -HUGE)).all())
+
+
+class MaskInputs(NamedTuple):
+    """The numbers of the real inputs that may be masks, by the look of an example."""
+
+    additive: tuple[int, ...] = ()  # of 0 and huge negative numbers
+    flags: tuple[int, ...] = ()  # of 0 and 1. One is a mask only if it becomes a huge number that joins scores
+
+    @staticmethod
+    def of(example: Sequence[Array]) -> MaskInputs:
+        flags = [index for index, x in enumerate(example) if x.dtype.kind in "bf" and ((x == 0) | (x == 1)).all()]
+        return MaskInputs(tuple(index for index, x in enumerate(example) if is_additive_mask(x)), tuple(flags))
 
 
 class _Switch(NamedTuple):
@@ -53,8 +65,8 @@ class _Masked(NamedTuple):
 class _MaskFinder:
     """Replays every node as it is, and beside that follows what is made of masks. What no result needs is dropped."""
 
-    def __init__(self, graph: Graph, additive_inputs: Collection[int]) -> None:
-        self._graph, self._wiring, self._additive_inputs = graph, Wiring(graph), additive_inputs
+    def __init__(self, graph: Graph, masks: MaskInputs) -> None:
+        self._graph, self._wiring, self._masks = graph, Wiring(graph), masks
         self._new: dict[object, Tensor] = {}  # like the next two, by the keys of the old graph
         self._switches: dict[object, _Switch] = {}
         self._masked: dict[object, _Masked] = {}
@@ -62,9 +74,9 @@ class _MaskFinder:
 
     def __call__(self, *inputs: Tensor) -> Any:
         for index, (old, new) in enumerate(zip(self._graph.inputs, inputs)):
-            if index in self._additive_inputs:
+            if index in self._masks.additive:
                 self._masked[old.key] = _Masked(None, -clamp(new, -1, 0))
-            elif new.dtype.kind == "f":  # it counts as a mask only if it becomes a huge number that joins scores
+            elif index in self._masks.flags:
                 self._switches[old.key] = _Switch(new)
         return self._graph.interpret(inputs, self._run)
 
@@ -113,17 +125,19 @@ class _MaskFinder:
             return _Switch(switch.flags, *node.op.evaluate(*ends)[0].tolist())
         return _Switch(result) if node.op.name == "multiply" and all(map(self._is_boolean, node.operands)) else None
 
-    def _term(self, tensor: Tensor) -> _Masked | None:
-        """One side of a sum, if there is a mask in it."""
+    def _term(self, tensor: Tensor, sign: int = 1) -> _Masked | None:
+        """One side of a sum, times its sign, if there is a mask in it."""
+        if switch := self._switches.get(tensor.key):
+            return _from_switch(_Switch(switch.flags, sign * switch.off, sign * switch.on))
         values = self._fixed(tensor)
-        if values is None or not (hidden := values <= -HUGE).any() or hidden.all():
-            return self._masked.get(tensor.key)
-        rest = np.where(hidden, 0, values)
+        if values is None or not (hidden := sign * values <= -HUGE).any() or hidden.all():
+            return self._masked.get(tensor.key) if sign == 1 else None
+        rest = np.where(hidden, 0, sign * values)
         return _Masked(State(rest, tensor.dtype) if rest.any() else None, State(hidden, tensor.dtype))
 
     def _as_masked(self, node: Node) -> _Masked | None:
-        if node.op.name == "add":
-            return self._sum(node)
+        if node.op.name in ("add", "subtract"):
+            return self._sum(node, 1 if node.op.name == "add" else -1)
         masked = self._masked.get(node[0].key) if node.operands else None
         if node.op.name == "hide":
             scores, hidden = (self._new[tensor.key] for tensor in node.operands)
@@ -142,9 +156,9 @@ class _MaskFinder:
             )
         return None
 
-    def _sum(self, node: Node) -> _Masked | None:
-        terms = [self._term(tensor) for tensor in node.operands]
-        if not any(terms):
+    def _sum(self, node: Node, sign: int) -> _Masked | None:
+        terms = [self._term(node[0]), self._term(node[1], sign)]
+        if not any(terms if sign == 1 else terms[1:]):
             return None
         rests = [
             term.rest if term else self._unfilled(*sides)
@@ -179,17 +193,17 @@ def _from_switch(switch: _Switch) -> _Masked | None:
     return _Masked(None, 1 - switch.flags) if switch.on == 0 and switch.off <= -HUGE else None
 
 
-def masks_as_structure(graph: Graph, additive_inputs: Collection[int]) -> tuple[Graph, list[int]]:
-    """The same function, where it matters. Also those of the `additive_inputs` that are used as nothing else."""
+def masks_as_structure(graph: Graph, masks: MaskInputs) -> tuple[Graph, list[int]]:
+    """The same function, where it matters. Also those of the additive inputs that are used as nothing else."""
     if not any(node.op.name == "softmax" for node in graph.nodes):
         return graph, []
-    finder = _MaskFinder(graph, additive_inputs)
+    finder = _MaskFinder(graph, masks)
     found = capture(finder, [x.spec for x in graph.inputs], graph.inputs[0].device)
     if not finder.found:
         return graph, []
-    readers = [Wiring(found).consumers(found.inputs[index]) for index in additive_inputs]
+    readers = [Wiring(found).consumers(found.inputs[index]) for index in masks.additive]
     only_masks = [[reader and reader.op.name for reader in each] == ["clip"] for each in readers]
-    return found, list(itertools.compress(additive_inputs, only_masks))
+    return found, list(itertools.compress(masks.additive, only_masks))
 
 
 def mask_reaches(graph: Graph) -> dict[object, float]:
