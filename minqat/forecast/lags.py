@@ -51,7 +51,7 @@ class Smoothing(nn.Module):
         self.spread.assign(smoother.spread[:, None])
 
     def forward(self, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The forecast and its spread, both (batch, horizon, 1). Weights of 8 bits are enough for changes."""
+        """The forecast and its spread, both (batch, horizon, 1)."""
         changes = target[:, 1 - self.span :] - target[:, -self.span : -1]
         forecast = target[:, -1:] + call("linear", changes[..., 0], self.weight, None)[..., None]
         rise = nn.relu(changes).mean(1, keepdims=True)

@@ -134,7 +134,8 @@ class Settings:
         furthest, roomy = min(math.sqrt(self.lookback), 2 * _REACH), {"observer": "min_max", "headroom": _HEADROOM}
         lags = {"observer": "min_max", "min_reach": math.sqrt(2) * furthest}
         if is_smoothed(self.lookback, self.horizon, self.seasons):  # a slope carries its forecast beyond the lookback
-            lags = roomy | {"min_reach": 2 * _REACH, "weight_bits": max(8, self._widths()[0]), "weight_learned": False}
+            # Its weights cancel a season's large changes. At 8 bits what is left of those can exceed the noise.
+            lags = roomy | {"min_reach": 2 * _REACH, "weight_bits": 16, "weight_learned": False}
         return {
             "input": {"observer": "min_max", "min_reach": furthest},
             "lags": lags,
