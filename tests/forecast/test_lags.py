@@ -124,8 +124,15 @@ def test_a_large_table_gets_more_steps_and_a_small_one_more_decay():
 
 def test_the_decay_fades_if_enough_validation_rows_let_training_go_on():
     trusted, doubted = (Course.open_ended(0.005, 1).regularised(100, rows) for rows in (100, 99))
-    assert [trusted.decay_at(step) for step in (1, 250, 500, 2000)] == [6, 1, 0.25, 0.1]
-    assert doubted.decay_at(2000) == 6 and doubted.replayed(500, 2).decay_at(1000) == 3
+    assert [trusted.decay_at(step, {}) for step in (1, 250, 500, 2000)] == [6, 1, 0.25, 0.1]
+    assert doubted.decay_at(2000, {0: 1, 40: 0.1}) == 6 and doubted.replayed(500, 2).decay_at(1000, {}) == 3
+
+
+def test_with_few_validation_rows_the_decay_fades_after_a_gain_that_luck_does_not_explain():
+    course = Course.open_ended(0.005, 1).regularised(100, 50).heeding_clear_gains(50, 4)  # a gain of a fifth
+    validation = {0: 2.0, 40: 1.61, 80: np.nan, 499: 1.59, 640: 1.9}
+    assert [course.decay_at(step, validation) for step in (499, 500, 2000)] == [6, 0.25, 0.1]
+    assert [course.replayed(640, 2).decay_at(step, validation) for step in (998, 1000)] == [3, 0.25]
 
 
 def test_a_refit_stops_at_the_same_place_in_its_schedule():

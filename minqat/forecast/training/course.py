@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 from minqat import nn
@@ -14,7 +15,7 @@ _LEAST_RATE = 0.05  # of the average, which so comes to span about 100 steps
 _MOST_STEPS = 2000, 10_000  # when validation decides: the limit is one pass over the windows, within these
 _DECAY = 600.0  # ÷ the training windows
 _FADING, _FADED = 250, 0.1  # the step by which the decay has fallen to 1, and where it stops falling
-_ROWS_TO_FADE = 100  # of validation. Fewer go on improving by luck, while the model learns its rows by heart
+_ROWS_TO_FADE = 100  # of validation. Fewer improve a little by luck, while the model learns its rows by heart
 _MOST_DECAYED = 0.05  # of a weight, in one step
 _UNTRAINED_HANDICAP = 1.05
 _WARMUP, _PATIENCE = 20, 100  # steps
@@ -30,7 +31,8 @@ class Course:
     averaged: bool = False  # whether what is validated and kept is a moving average of the weights
     stops_early: bool = False
     weight_decay: float = 0.0
-    fades: bool = True  # whether the decay does
+    fades: bool = True  # whether the decay does so in any case
+    clear_gain: float = 1.0  # or once validation has shed this share of the untrained model's risk
     slowness: float = 1.0  # a refit's steps for each of the course that it repeats
 
     @staticmethod
@@ -56,14 +58,24 @@ class Course:
         decay = _DECAY / max(windows, _DECAY * self.lr / _MOST_DECAYED)
         return dataclasses.replace(self, averaged=True, weight_decay=decay, fades=validation_rows >= _ROWS_TO_FADE)
 
+    def heeding_clear_gains(self, validation_rows: int, horizon: int) -> Course:
+        """However few the rows, beating a fitted smoother by more than luck would shows there is more to learn."""
+        samples = validation_rows / math.sqrt(horizon)  # a window's errors are alike
+        return dataclasses.replace(self, clear_gain=1 / math.sqrt(samples))
+
     def optimizer(self, model: nn.Module) -> nn.Adam:
         schedule = nn.cosine_schedule(self.lr, self.steps, warmup=self.warmup)
         return nn.Adam(model.parameters(), schedule, clip_norm=1.0)
 
-    def decay_at(self, step: int) -> float:
-        """Decay bounds the weights. If validation goes on improving there is more to learn, and so it fades."""
+    def decay_at(self, step: int, validation: Mapping[int, float]) -> float:
+        """Decay bounds the weights. If validation goes on improving there is more to learn, and so it fades.
+
+        `validation` has the risks by steps done. A refit goes by those of the course that it repeats.
+        """
+        so_far = (risk for done, risk in validation.items() if done * self.slowness < step)
+        fades = self.fades or any(risk < (1 - self.clear_gain) * validation[0] for risk in so_far)
         faded = max(_FADED, (_FADING * self.slowness / step) ** 2)
-        return min(self.weight_decay, faded) if self.fades else self.weight_decay
+        return min(self.weight_decay, faded) if fades else self.weight_decay
 
     def is_over(self, done: int, kept_step: int) -> bool:
         """It stops early once the best step is about half way to this one."""

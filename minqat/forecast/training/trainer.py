@@ -211,7 +211,10 @@ class Trainer:
         else:
             course = Course.fixed(settings.lr, settings.steps)
         if settings.seasons:
-            course = course.regularised(len(chooser.training), chooser.windows.rows_in(chooser.validation))
+            rows = chooser.windows.rows_in(chooser.validation)
+            course = course.regularised(len(chooser.training), rows)
+            if model.lags and model.lags.smoothing:
+                course = course.heeding_clear_gains(rows, settings.horizon)
         edges = self.windows.edges.sum(0)
         more_rows = min(_MOST_REPLAY, float((edges[-1] - edges[0]) / (edges[VALIDATION] - edges[0])))
         return self._fit("float", model, self._loss(model), course, stream=0, more_rows=more_rows)
@@ -276,13 +279,13 @@ class Trainer:
             course = course.replayed(checkpoint.history[name].kept_step, more_rows)
         if phase not in checkpoint.history or phase == checkpoint.running:
             with self.checkpointer.phase(phase):
-                self._take_steps(phase, model.train(), loss, course, stream)
+                self._take_steps(name, model.train(), loss, course, stream)
         model.load_state_dict(checkpoint.states[phase])
         model.eval()
         return checkpoint.history[phase]
 
-    def _take_steps(self, phase: str, model: nn.Module, loss: Loss, course: Course, stream: int) -> None:
-        checkpointer, checkpoint = self.checkpointer, self.checkpointer.checkpoint
+    def _take_steps(self, name: str, model: nn.Module, loss: Loss, course: Course, stream: int) -> None:
+        checkpointer, checkpoint, phase = self.checkpointer, self.checkpointer.checkpoint, self._phase(name)
         optimizer = course.optimizer(model)
         history = checkpoint.history.setdefault(phase, History())
         split = checkpointer.restore(model, optimizer) if history.losses else None
@@ -295,7 +298,7 @@ class Trainer:
             if checkpointer.failure or course.is_over(done, history.kept_step):
                 return
             start, done = time.perf_counter(), done + 1
-            optimizer.weight_decay = course.decay_at(done)
+            optimizer.weight_decay = course.decay_at(done, checkpoint.history[name].validation)
             try:
                 history.losses.append(step(*batch))
             except NotFiniteError as error:
