@@ -175,12 +175,15 @@ def test_zeros_and_constants_train_and_forecast_themselves(levels, timed, tmp_pa
     assert_allclose(forecast["q0.9"], np.repeat([1, *levels], 3), rtol=1e-5)
 
 
-def test_an_unseen_category_counts_as_the_commonest(run, caplog):
-    table = blanked(shops())
+def test_an_unseen_category_counts_as_the_commonest(caplog):
+    table = shops(days=400)
+    table["sales"] *= np.where(table["offer"] == "yes", 3, 1)  # so that the model has a reason to heed the category
+    run = train(table, threads=1, **SHOP_COLUMNS, **TINY | {"batch": 16, "steps": 200, "lr": 0.02})
+    table = blanked(table)
     unseen, commonest = (table | {"offer": np.where(table["offer"] == "yes", x, "no")} for x in ("maybe", "no"))
     assert_equal(predict(run.model, unseen), predict(run.model, commonest))
     assert f"{(table['offer'] == 'yes').sum()} values in categories that training never saw: 'maybe'" in caplog.text
-    assert predict(run.model, table)["q0.5"].tolist() != predict(run.model, commonest)["q0.5"].tolist()
+    assert (predict(run.model, table)["q0.5"] / predict(run.model, commonest)["q0.5"]).max() > 1.5
 
 
 def test_a_saturated_input_is_named(run, caplog):

@@ -61,7 +61,10 @@ def test_integers_follow_float_far_beyond_what_training_saw(folder, model, chang
 def test_a_forecast_that_does_saturate_says_so(folder, caplog):
     state = TrainingState.load(folder)
     prepared = state.prepared_model().to("numpy")
-    prepared.model.head.bias.assign(prepared.model.head.bias.numpy() + np.repeat([25] + [0] * 9, 3))
+    head = prepared.model.head
+    raised = np.zeros(head.shape)
+    raised[0] = 25  # each quantile's constant
+    head.bias.assign(head.bias.numpy() + raised.ravel())
     bare = mq.convert(prepared)
     forecast(mq.IntegerModel(bare.network, {"encoding": dataclasses.asdict(state.encoding)}, "numpy"), np.tile(WEEK, 4))
     assert re.fullmatch(r"In 1 window of 'sales', the forecast saturates. .* to \+\d\d\.\d dev.*", caplog.messages[0])
@@ -73,7 +76,11 @@ def test_a_large_level_only_shifts_the_forecast(model, level):
 
 
 def test_no_forecast_is_negative_and_a_negative_lookback_is_named(model, caplog):
-    assert forecast(model, np.linspace(27, 0, 28)).min() == 0
+    fading = np.r_[np.tile(WEEK - 3, 3), np.zeros(7)]  # the last week's fall takes the weakest day below 0
+    about = model.about | {"encoding": model.about["encoding"] | {"non_negative": False}}
+    unraised = forecast(mq.IntegerModel(model.network, about, "numpy"), fading)
+    assert unraised.min() < -0.5
+    assert_array_equal(forecast(model, fading), np.maximum(unraised, 0))
     assert not caplog.messages
     assert forecast(model, np.tile(WEEK, 4) - 8).min() == 0
     assert "the lookback goes below 0" in caplog.text
@@ -118,11 +125,13 @@ def test_among_series_of_many_sizes_that_spread_is_a_share_of_the_level(model, c
     assert_allclose(spreads[:, 0], [flat.absolute, 0.1 * flat.relative, 1000 * flat.relative])
 
 
-def test_sales_rise_again_from_zero_when_a_known_input_says_so():
+@pytest.mark.parametrize("refit", [False, True])
+def test_sales_rise_again_from_zero_when_a_known_input_says_so(refit):
     is_open = np.arange(403) % 20 >= 10
     sales = np.where(np.arange(403) < 390, is_open * np.random.default_rng(0).normal(100, 3, 403), np.nan)
     table, sizes = {"open": is_open[:393] * 1, "sales": sales[:393]}, SIZES | {"lookback": 6, "horizon": 3}
-    run = train(table, "sales", known="open", **sizes | {"hidden": 8, "batch": 32, "steps": None}, seasons=1, threads=1)
+    sizes |= {"hidden": 8, "batch": 32, "steps": None}
+    run = train(table, "sales", known="open", **sizes, seasons=1, refit=refit, threads=1)
     assert_allclose(predict(run.model, table)["q0.5"], 100, 0.25)
 
 

@@ -85,7 +85,8 @@ def test_the_json_has_the_importances_that_the_model_computes(run):
     importance, state = result.metrics["importance"], TrainingState.load(folder)
     (season,), target = result.metrics["seasons"], HOSTILE[0]
     assert importance["static"] == {"s": 1}
-    assert set(importance["future"]) == {HOSTILE[2], f"{target}: lag {season}", f"{target}: mean season"}
+    lags = (f"{target}: {name}" for name in ("smoothed", f"lag {season}", "mean season"))
+    assert set(importance["future"]) == {HOSTILE[2], *lags}
     inputs = [state.states["sample"][name] for name in state.encoding.inputs]
     codes = next(each for name, each in result.model.trace(*inputs).items() if name.startswith("past.softmax"))
     grid = next(each for name, each in result.model.network.values() if name.startswith("past.softmax"))
