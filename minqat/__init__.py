@@ -12,6 +12,7 @@ from minqat.core.errors import MinqatError
 from minqat.core.tape import no_grad
 from minqat.core.tensor import Tensor
 from minqat.formats.tensor import QuantizedTensor
+from minqat.importers import import_model
 from minqat.integer.conversion import convert
 from minqat.integer.model import IntegerModel, load
 from minqat.nn.random import manual_seed
@@ -67,6 +68,7 @@ __all__ = [
     "export",
     "fake_quantize",
     "forecast",
+    "import_model",
     "load",
     "manual_seed",
     "nn",

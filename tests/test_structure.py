@@ -15,7 +15,7 @@ LAYERS = [
     ["formats", "nn"],
     ["quant"],
     ["integer"],
-    ["export", "kernels"],
+    ["export", "importers", "kernels"],
     ["forecast", "compression", "oracle"],
     ["cli"],
 ]

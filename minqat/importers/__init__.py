@@ -1,0 +1,69 @@
+"""Models from ONNX and TFLite files."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from minqat.core.errors import MinqatError
+from minqat.importers.foreign import ForeignGraph, blaming
+from minqat.io.files import PathLike, require_file
+
+if TYPE_CHECKING:
+    from minqat.importers.model import ImportedModel
+
+__all__ = ["ForeignGraph", "SupportedOp", "import_model", "read_model", "supported_ops"]
+
+
+def import_model(path: PathLike, shapes: Mapping[str, Sequence[int]] | None = None) -> ImportedModel:
+    """An ONNX or TFLite file as a module that can be trained and prepared. A quantized one keeps its grids.
+
+    `shapes` settles the axes that the file leaves open, by input and without the batch axis. Those that it does not
+    are settled by each call.
+    """
+    from minqat.importers.model import ImportedModel
+
+    graph = read_model(path)
+    with blaming(f"Cannot import {path}"):
+        return ImportedModel(graph, shapes)
+
+
+def read_model(path: PathLike) -> ForeignGraph:
+    """A file's own tensors, nodes and grids, whether or not minqat supports its ops."""
+    require_file(path)
+    try:
+        with Path(path).open("rb") as file:
+            package = "tflite" if file.read(8)[4:] == b"TFL3" else "onnx"
+        with blaming(f"Cannot read {path}"):
+            if Path(path).suffix == ".tflite" and package != "tflite":
+                raise MinqatError("It does not begin as a TFLite file does.")
+            if importlib.util.find_spec(package) is None:
+                raise MinqatError(f"That needs the {package} package: pip install 'minqat[{package}]'")
+            reader = importlib.import_module(f"minqat.importers.{package}_reader")
+            return getattr(reader, f"read_{package}")(Path(path))
+    except OSError as error:
+        raise MinqatError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+class SupportedOp(NamedTuple):
+    format: str  # "ONNX" or "TFLite"
+    name: str
+    reach: str  # the most that it works on: "activations", "masks" (and indices), or "constants" (and shapes)
+    note: str
+
+
+def supported_ops() -> list[SupportedOp]:
+    from minqat.importers.ops import TRANSLATIONS
+
+    ops = [
+        SupportedOp(
+            "TFLite" if name.isupper() and name not in _ONNX_IN_CAPITALS else "ONNX", name, each.reach, each.note
+        )
+        for name, each in TRANSLATIONS.items()
+    ]
+    return sorted([SupportedOp("ONNX", "Constant", "constants", ""), *ops])
+
+
+_ONNX_IN_CAPITALS = {"GRU", "LRN", "LSTM", "RNN"}

@@ -1,0 +1,200 @@
+"""Convolution, pooling and resizing. The source's axes are (batch, channels, *places), however they are held."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Literal, TypeAlias, cast
+
+import numpy as np
+
+from minqat.core.op import Array, Shape
+from minqat.core.shapes import checked_axis
+from minqat.core.tensor import Tensor, call
+from minqat.importers.ops.arithmetic import multiply, sum_
+from minqat.importers.ops.moves import part, take
+from minqat.importers.ops.reductions import reduce_max, reduce_mean
+from minqat.importers.ops.registry import Ints, ints, translates
+from minqat.importers.values import REAL, Operand, Value, Weight, as_value, as_weight, require_small
+from minqat.nn.images import convolve
+from minqat.ops.common import require
+from minqat.ops.windows import NO_MARGINS, Margins, Pair, Window
+
+AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+def _pair(sizes: Shape, x: Operand, default: int = 1) -> Pair:
+    """A sequence is an image that is one row high."""
+    require(x.ndim in (3, 4), f"It is supported in 1-D and 2-D, and not on a tensor of {x.shape}.")
+    require(len(sizes) in (0, x.ndim - 2), f"{sizes!s:.80} does not fit a tensor of {x.shape}.")
+    down, across = (default, default, *sizes)[-2:]
+    return down, across
+
+
+def _margins(pads: Shape, x: Operand) -> Margins:
+    return (*_pair(pads[: len(pads) // 2], x, 0), *_pair(pads[len(pads) // 2 :], x, 0))
+
+
+def _halves(totals: list[int], auto_pad: AutoPad) -> Margins:
+    above, left = (total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals)
+    return above, left, totals[0] - above, totals[1] - left
+
+
+def _window(x: Operand, kernel: Shape, strides: Shape, pads: Shape, dilations: Shape, auto_pad: AutoPad) -> Window:
+    window = Window(_pair(kernel, x), _pair(strides, x), _margins(pads, x), _pair(dilations, x))
+    if not auto_pad.startswith("SAME"):
+        return window
+    totals = [
+        max((size - 1) // stride * stride + (taps - 1) * gap + 1 - size, 0)
+        for size, taps, stride, gap in zip(_pair(x.shape[2:], x), window.kernel, window.stride, window.dilation)
+    ]
+    return window._replace(padding=_halves(totals, auto_pad))
+
+
+def _on_images(x: Operand, function: Callable[[Tensor], Tensor]) -> Value:
+    x = as_value(x).across(range(1, x.ndim))
+    order, count, image = (0, *range(2, x.ndim), 1), x.held[0], (*_pair(x.shape[2:], x), x.shape[1])
+    if count == 1:
+        result = images = function(x.arranged(order, image))
+    else:  # a sample has several images, such as the frames of a clip
+        images = function(x.arranged(order).reshape(-1, *image))
+        result = images.reshape(-1, count, *images.shape[1:])
+    return x.holding(result, dict(zip(order[:0:-1], images.shape[::-1])), order)
+
+
+@translates("Conv", ignores="kernel_shape", note="1-D and 2-D")
+def conv(
+    x: Operand, weight: Weight, bias: Weight | None = None, *, strides: Shape = (), pads: Shape = (),
+    dilations: Shape = (), group: int = 1, auto_pad: AutoPad = "NOTSET",
+) -> Value:  # fmt: skip
+    window = _window(x, weight.shape[2:], strides, pads, dilations, auto_pad)
+    fits = weight.ndim == x.ndim and weight.shape[1] * group == x.shape[1]
+    require(fits, f"A weight of {weight.shape} in {group} groups does not fit {x.shape[1]} channels.")
+    tensors = as_weight(weight), None if bias is None else as_weight(bias, -1)
+    return _on_images(x, lambda images: convolve(images, *tensors, group, window))
+
+
+@translates("ConvTranspose", ignores="kernel_shape", note="1-D and 2-D")
+def conv_transpose(
+    x: Operand, weight: Weight, bias: Weight | None = None, *, strides: Shape = (), pads: Shape = (),
+    dilations: Shape = (), group: int = 1, auto_pad: AutoPad = "NOTSET", output_padding: Shape = (),
+    output_shape: Shape = (),
+) -> Value:  # fmt: skip
+    """A convolution with the weight turned round, on the input with zeros between its pixels."""
+    sizes, stride = np.array(_pair(x.shape[2:], x)), _pair(strides, x)
+    reach = (np.array(_pair(weight.shape[2:], x)) - 1) * _pair(dilations, x)
+    whole = (sizes - 1) * stride + reach + 1 + _pair(output_padding, x, 0)
+    margins = _margins(pads, x)
+    if output_shape or auto_pad.startswith("SAME"):
+        totals = whole - (_pair(output_shape[2 - x.ndim :], x) if output_shape else sizes * stride)
+        whole, margins = whole - np.minimum(totals, 0), _halves(np.maximum(totals, 0).tolist(), auto_pad)
+    for at, axis in zip((1, 0), range(x.ndim - 1, 1, -1)):
+        require_small(whole[at] + reach[at] + abs(margins[at]) + abs(margins[2 + at]))
+        pixels, between = np.divmod(np.arange(margins[at] - reach[at], whole[at] - margins[2 + at]), stride[at])
+        x = take(x, axis, np.where((between == 0) & (pixels >= 0) & (pixels < sizes[at]), pixels, -1))
+        weight = part(weight, axis, None, None, -1)
+    inputs, outputs, *kernel = weight.shape
+    weight = weight.reshape([group, inputs // group, outputs, -1]).transpose([0, 2, 1, 3])
+    return conv(x, weight.reshape([-1, inputs // group, *kernel]), bias, dilations=dilations, group=group)
+
+
+def _pool(op: str, x: Operand, window: Window, ceil_mode: int, **attrs: Margins) -> Value:
+    return _on_images(
+        x,
+        lambda images: call(
+            op, images, **(window.rounded_up(images.shape) if ceil_mode else window)._asdict(), **attrs
+        ),
+    )
+
+
+@translates("MaxPool", ignores="storage_order", note="1-D and 2-D")
+def max_pool(
+    x: Operand, *, kernel_shape: Shape, strides: Shape = (), pads: Shape = (), dilations: Shape = (),
+    auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0,
+) -> Value:  # fmt: skip
+    return _pool("max_pool", x, _window(x, kernel_shape, strides, pads, dilations, auto_pad), ceil_mode)
+
+
+@translates("AveragePool", note="1-D and 2-D")
+def average_pool(
+    x: Operand, *, kernel_shape: Shape, strides: Shape = (), pads: Shape = (), dilations: Shape = (),
+    auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0,
+) -> Value:  # fmt: skip
+    window = _window(x, kernel_shape, strides, pads, dilations, auto_pad)
+    return _pool("avg_pool", x, window, ceil_mode, counted=window.padding if count_include_pad else NO_MARGINS)
+
+
+@translates("GlobalAveragePool")
+def global_average_pool(x: Operand) -> Operand:
+    return reduce_mean(x, tuple(range(2, x.ndim)), noop_with_empty_axes=1)
+
+
+@translates("GlobalMaxPool")
+def global_max_pool(x: Operand) -> Operand:
+    return reduce_max(x, tuple(range(2, x.ndim)), noop_with_empty_axes=1)
+
+
+Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
+Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+Coordinates: TypeAlias = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn"
+]  # fmt: skip
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _sources(old: int, new: int, scale: float, coordinates: Coordinates) -> Array:
+    """Where in the input each place of the result lies. Runtimes use float32, which decides the ties."""
+    places, by = np.arange(new, dtype=REAL), np.float32(scale)
+    if new == 1 and coordinates in ("align_corners", "pytorch_half_pixel"):
+        return places
+    if coordinates == "align_corners":
+        return places * (old - 1) / (new - 1)
+    if coordinates in ("asymmetric", "tf_half_pixel_for_nn"):
+        return (places + 0.5 * (coordinates != "asymmetric")) / by
+    offset = old / 2 * (1 - new / (old * scale)) if coordinates == "half_pixel_symmetric" else 0
+    return (places + 0.5) / by - 0.5 + offset
+
+
+def _cubic(distance: Array, a: float) -> Array:
+    near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)
+    return np.where(distance <= 1, near, far)
+
+
+@translates("Resize", ignores="extrapolation_value")
+def resize(
+    x: Operand, roi: Array | None = None, scales: Array | None = None, sizes: Ints | None = None, *,
+    mode: Mode = "nearest", coordinate_transformation_mode: Coordinates = "half_pixel",
+    nearest_mode: Rounding = "round_prefer_floor", axes: Shape = (), cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0, antialias: Literal[0] = 0, keep_aspect_ratio_policy: Literal["stretch"] = "stretch",
+) -> Operand:  # fmt: skip
+    each_axis = [checked_axis(axis, x.shape) for axis in axes] or range(x.ndim)
+    by_size = sizes is not None and np.size(sizes) > 0
+    for axis, given in zip(each_axis, ints(cast(Ints, sizes)) if by_size else cast(Array, scales), strict=True):
+        old = x.shape[axis]
+        new, scale = (given, given / old) if by_size else (math.floor(given * old), float(given))
+        if scale == 1:
+            continue
+        require(new > 0, f"It cannot resize an axis to {new}.")
+        require_small(new, 4)
+        at = _sources(old, new, scale, coordinate_transformation_mode)
+        if mode == "nearest":
+            x = take(x, axis, np.clip(_ROUNDINGS[nearest_mode](at), 0, old - 1).astype(int))
+            continue
+        taps = np.floor(at).astype(int) + np.array([0, 1] if mode == "linear" else [-1, 0, 1, 2])[:, None]
+        shares = 1 - abs(taps - at) if mode == "linear" else _cubic(abs(taps - at), cubic_coeff_a)
+        if exclude_outside:
+            shares = shares * ((taps >= 0) & (taps < old))
+        shares = (shares / shares.sum(0)).astype(REAL).reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
+        x = sum_(*(multiply(take(x, axis, tap), share) for tap, share in zip(taps.clip(0, old - 1), shares)))
+    return x
+
+
+@translates("Upsample")
+def upsample(x: Operand, scales: Array, *, mode: Literal["nearest", "linear"] = "nearest") -> Operand:
+    by = np.asarray(scales, REAL)
+    return resize(x, None, by, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")

@@ -1,0 +1,141 @@
+"""A foreign graph that is ready to be run: checked, with its constants folded and its weights taken out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from minqat.core.errors import MinqatError
+from minqat.core.graph import Graph
+from minqat.core.op import Array
+from minqat.core.tape import context, setting
+from minqat.core.tensor import Tensor
+from minqat.importers import survey
+from minqat.importers.foreign import ForeignGraph, ForeignNode, Names, blaming, dotted
+from minqat.importers.ops import TRANSLATIONS
+from minqat.importers.ops.quantized import pinned
+from minqat.importers.ops.registry import given_inputs
+from minqat.importers.values import MAX_ACTIVATION, MAX_COMPUTED, REAL, MixingError, Operand, Value, require_small
+from minqat.importers.weights import take_weights
+from minqat.nn.module import Parameter
+from minqat.ops.common import require
+
+_MAX_OPS = 200_000  # in the translated graph
+
+
+class _Allowance:
+    """How many more values the constants may hold, so that a small file cannot ask for all the memory there is."""
+
+    def __init__(self, graph: ForeignGraph) -> None:
+        self._left = 2 * MAX_COMPUTED + 8 * graph.stored_bytes
+
+    def spend(self, results: Sequence[object]) -> None:
+        self._left -= sum(each.size for each in results if isinstance(each, np.ndarray))
+        require(self._left >= 0, "The model's constants grow far larger than its file.")
+
+
+class Program:
+    """It never changes once it is made, so all copies of a model share one."""
+
+    def __init__(self, graph: ForeignGraph, parameters: dict[str, Parameter]) -> None:
+        """Takes the graph over, and adds its weights to `parameters`."""
+        self._graph, names = graph, Names()
+        graph.nodes = survey.needed_nodes(graph)
+        survey.require_supported(graph)
+        self._scopes = {node: names.unique(dotted(node.name) or dotted(node.op)) for node in graph.nodes}
+        self._fold_constants()
+        self.inputs, self.outputs, self.counts = graph.inputs, graph.outputs, survey.category_counts(graph)
+        self.reads_shapes = any(node.op in survey.READS_SHAPE for node in graph.nodes)
+        self._weights, taken = take_weights(graph, self._scopes)
+        parameters.update(taken)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def _fold_constants(self) -> None:
+        graph, allowance = self._graph, _Allowance(self._graph)
+        read = {*graph.outputs, *(name for node in graph.nodes for name in node.inputs)}
+        constants = graph.constants = {name: each for name, each in graph.constants.items() if name in read}
+        for name, values in constants.items():
+            with blaming(f"Tensor {name!r:.80}"):
+                allowance.spend([values])
+                constants[name] = graph.quantization[name].dequantize(values) if name in graph.quantization else values
+                constants[name] = _in_working_type(constants[name])
+        kept = []
+        for node in graph.nodes:
+            is_constant = all(name in constants for name in filter(None, node.inputs))
+            results: list[Any] = []
+            if is_constant and not graph.quantization.keys() & {*node.inputs, *node.outputs}:
+                try:
+                    with setting(graph=Graph([])):
+                        results = self._run_node(node, constants, allowance)
+                except MinqatError:  # which matters only if the node is not in a branch that is never taken
+                    results = []
+            if results and all(isinstance(each, np.ndarray) for each in results):
+                constants.update(zip(node.outputs, results))
+            else:
+                kept.append(node)
+        constants.pop("", None)
+        graph.nodes = kept
+        read = {*graph.outputs, *(name for node in kept for name in node.inputs)}
+        graph.constants = {name: each for name, each in constants.items() if name in read}
+
+    def run(self, inputs: Sequence[Value], parameters: Mapping[str, Tensor]) -> list[Operand]:
+        """Writes the ops into the graph that is being captured."""
+        graph, allowance = self._graph, _Allowance(self._graph)
+        known: dict[str, Any] = dict(graph.constants)
+        for name, (own, shape, order) in self._weights.items():
+            held = tuple(parameters[own].shape[order.index(axis)] for axis in range(len(shape)))
+            with blaming(f"Tensor {name!r:.80}"), setting(scope=own):
+                known[name] = self._rounded(name, Value(parameters[own], shape, held, order))
+        for index, (port, x) in enumerate(zip(self.inputs, inputs)):
+            with blaming(f"Input {port.name!r:.80}"), setting(scope=f"input.{index}"):
+                known[port.name] = self._rounded(port.name, x)
+
+        # A node that fails passes a set of errors on as its results. So all that do not follow from another are told at once.
+        for node in graph.nodes:
+            inputs_read = node.inputs[:1] if node.op == "If" else node.inputs
+            failures = [each for name in inputs_read if isinstance(each := known.get(name), frozenset)]
+            try:
+                results = [frozenset().union(*failures)] * len(node.outputs) if failures else None
+                known.update(zip(node.outputs, results or self._run_node(node, known, allowance)))
+            except MinqatError as error:
+                known.update(dict.fromkeys(node.outputs, frozenset([error])))
+            known.pop("", None)
+            require(context.graph and len(context.graph.nodes) <= _MAX_OPS, "The model has too many ops.")
+        results = [known[name] for name in self.outputs]
+        if errors := [error for each in results if isinstance(each, frozenset) for error in each]:
+            kind = MixingError if any(isinstance(error, MixingError) for error in errors) else MinqatError
+            raise kind("\n".join(sorted(set(map(str, errors)))[:20]))
+        require(all(isinstance(each, Value | np.ndarray) for each in results), "An output is a sequence.")
+        return results
+
+    def _run_node(self, node: ForeignNode, known: Mapping[str, Any], allowance: _Allowance) -> list[Any]:
+        translation = TRANSLATIONS[node.op]
+        with blaming(node), setting(scope=self._scopes[node]):
+            arguments = [known[name] if name else None for name in given_inputs(node)]
+            for position, x in enumerate(arguments):
+                is_fixed = not isinstance(x, Value) or translation.role(position) != "fixed"
+                require(is_fixed, f"Its input {position} must be a constant.")
+            result = translation.function(*arguments, **translation.attrs(node))
+            results = result if isinstance(result, list) else [result]
+            require(translation.results or len(results) == len(node.outputs), "It has the wrong number of outputs.")
+            allowance.spend([each for each in results if isinstance(each, np.ndarray) and each.flags.owndata])
+            results = [self._rounded(name, each) for name, each in zip(node.outputs, results)]
+            return [_in_working_type(each) if isinstance(each, np.ndarray | np.generic) else each for each in results]
+
+    def _rounded(self, name: str, x: Any) -> Any:
+        if isinstance(x, Value) and x.varies:
+            require_small(*x.sample, limit=MAX_ACTIVATION)
+        grid = self._graph.quantization.get(name)
+        return x if grid is None or isinstance(x, frozenset) else pinned(x, grid)
+
+
+def _in_working_type(values: Array | np.generic[Any]) -> Array:
+    """Every real constant is float32, whatever it was stored as."""
+    require(
+        values.dtype.kind in "biuf" or "float" in values.dtype.name, f"Tensors of {values.dtype} are not supported."
+    )
+    return np.asarray(values, None if values.dtype.kind in "biu" else REAL)

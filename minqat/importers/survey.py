@@ -1,0 +1,107 @@
+"""What can be told of a foreign graph without any shapes: what depends on the inputs, and what is not supported."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from minqat.core.errors import MinqatError, counted
+from minqat.importers.foreign import ForeignGraph, ForeignNode, Port
+from minqat.importers.ops import TRANSLATIONS
+
+READS_SHAPE = {"Shape", "Size", "SHAPE", "ZEROS_LIKE"}
+_CASTS = {"Cast", "CAST"}
+_LOOKUPS = {"Gather": (0, 1), "GATHER": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}  # where the table and the indices are
+_PASS_INDICES = {
+    *_CASTS, "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Add",
+    "Sub", "Where", "Clip", "Min", "Max", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE",
+    "SPLIT", "SPLIT_V", "UNPACK", "GATHER", "ADD", "SUB", "SELECT", "SELECT_V2", "MINIMUM", "MAXIMUM",
+}  # fmt: skip
+_NAMED_NODES = 8  # for each problem
+
+
+def needed_nodes(graph: ForeignGraph) -> list[ForeignNode]:
+    wanted, nodes = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if wanted.intersection(filter(None, node.outputs)):
+            wanted.update(node.inputs)
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def value_inputs(node: ForeignNode) -> Sequence[str]:
+    """Those of which it reads more than the shape or the type."""
+    return () if node.op in READS_SHAPE else node.inputs[:1] if node.op == "CastLike" else node.inputs
+
+
+def varying_tensors(graph: ForeignGraph) -> set[str]:
+    """Those that depend on the values of the inputs."""
+    varying = {port.name for port in graph.inputs}
+    for node in graph.nodes:
+        if varying.intersection(value_inputs(node)):
+            varying.update(filter(None, node.outputs))
+    return varying
+
+
+def category_counts(graph: ForeignGraph) -> dict[str, int]:
+    """For each input that picks rows of a table, how many there are. It is 2 for a mask."""
+    counts, varying = defaultdict[str, int](int), varying_tensors(graph)
+    sources = {node.outputs[0]: node.inputs[0] for node in graph.nodes if "DEQUANTIZE" in node.op.upper()}
+    for node in reversed(graph.nodes):
+        reached = max((counts[name] for name in node.outputs), default=0) if node.op in _PASS_INDICES else 0
+        if node.op in _LOOKUPS and len(node.inputs) == 2:
+            table, indices = (node.inputs[at] for at in _LOOKUPS[node.op])
+            if indices in varying and (rows := graph.constants.get(sources.get(table, table))) is not None:
+                counts[indices] = max(counts[indices], len(rows))
+        if node.op == "OneHot" and node.inputs[1] in graph.constants:
+            counts[node.inputs[0]] = max(counts[node.inputs[0]], int(graph.constants[node.inputs[1]].item()))
+        for name in node.inputs[node.op in ("Where", "SELECT", "SELECT_V2") :]:
+            counts[name] = max(counts[name], reached)
+    return {port.name: max(counts[port.name], 2) for port in graph.inputs if counts[port.name] or _is_mask(port)}
+
+
+def _is_mask(port: Port) -> bool:
+    """Narrower whole numbers are amounts, such as pixels, or codes."""
+    return port.dtype.kind == "b" or (port.dtype.kind in "iu" and port.dtype.itemsize >= 4)
+
+
+def require_supported(graph: ForeignGraph) -> None:
+    varying, read = varying_tensors(graph), {*graph.outputs, *(name for node in graph.nodes for name in node.inputs)}
+    real = {port.name for port in graph.inputs} - category_counts(graph).keys()  # neither masks nor made of them
+    makers = {name: node.op for node in graph.nodes for name in node.outputs}
+    problems = defaultdict[str, list[ForeignNode]](list)
+    for node in graph.nodes:
+        for problem in _problems(node, varying, real, read):
+            problems[f"{node.op:.60}: {problem}"].append(node)
+        if node.op == "IsNaN" and node.inputs[0] in varying and makers.get(node.inputs[0]) != "Softmax":
+            problems["IsNaN: it is supported only after a Softmax"].append(node)
+        is_lookup = node.op in _LOOKUPS and varying.intersection(node.inputs[_LOOKUPS[node.op][1] :][:1])
+        is_supported = node.op in TRANSLATIONS and TRANSLATIONS[node.op].reach == "activations"
+        if is_supported and node.op != "IsNaN" and (is_lookup or real.intersection(value_inputs(node))):
+            real.update(filter(None, node.outputs))
+    if problems:
+        lines = [f"  {problem}, at {_listed(nodes)}" for problem, nodes in problems.items()]
+        count = len({node for nodes in problems.values() for node in nodes})
+        raise MinqatError("\n".join([f"{counted(count, 'node', 'nodes')} cannot be imported:", *lines]))
+
+
+def _problems(node: ForeignNode, varying: set[str], real: set[str], read: set[str]) -> Iterator[str]:
+    if (translation := TRANSLATIONS.get(node.op)) is None:
+        yield "the op is not supported"
+        return
+    yield from translation.objections(node)
+    if translation.results and read.intersection(filter(None, node.outputs[translation.results :])):
+        yield f"only {counted(translation.results, 'output is', 'outputs are')} supported"
+    if translation.reach == "constants" and varying.intersection(node.inputs):
+        yield "it is supported only on constants and shapes"
+    elif translation.reach == "masks" and real.intersection(node.inputs):
+        yield "it is supported only on masks, indices, constants and shapes"
+    else:
+        for position, name in enumerate(node.inputs):
+            if name in varying and translation.role(position) != "operand":
+                yield f"its input {position} ({translation.parameter(position).name}) must be a constant"
+
+
+def _listed(nodes: Sequence[ForeignNode]) -> str:
+    names = ", ".join(f"{node.name!r:.120}" for node in nodes[:_NAMED_NODES])
+    return names if len(nodes) <= _NAMED_NODES else f"{names} and {len(nodes) - _NAMED_NODES:,} more"
