@@ -55,14 +55,13 @@ class SupportedOp(NamedTuple):
 
 
 def supported_ops() -> list[SupportedOp]:
+    from minqat.importers.loops import LOOPS
     from minqat.importers.ops import TRANSLATIONS
 
-    ops = [
-        SupportedOp(
-            "TFLite" if name.isupper() and name not in _ONNX_IN_CAPITALS else "ONNX", name, each.reach, each.note
-        )
-        for name, each in TRANSLATIONS.items()
-    ]
+    ops = [SupportedOp(format, name, "activations", "of a fixed length, unrolled") for name, format in LOOPS.items()]
+    for name, translation in TRANSLATIONS.items():
+        format = "TFLite" if name.isupper() and name not in _ONNX_IN_CAPITALS else "ONNX"
+        ops.append(SupportedOp(format, name, translation.reach, translation.note))
     return sorted([SupportedOp("ONNX", "Constant", "constants", ""), *ops])
 
 

@@ -77,6 +77,14 @@ class ForeignNode:
         return f"{self.op!s:.60} at {self.name!r:.120}"
 
 
+class Body(NamedTuple):
+    """The attr of a loop. Its constants and grids are the graph's."""
+
+    inputs: tuple[str, ...]
+    nodes: list[ForeignNode]
+    outputs: tuple[str, ...]
+
+
 @dataclass(eq=False)
 class ForeignGraph:
     inputs: list[Port] = field(default_factory=list)
@@ -107,6 +115,9 @@ class Names:
 
     def __init__(self) -> None:
         self._uses: dict[str, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._uses)
 
     def unique(self, wanted: str) -> str:
         name = wanted

@@ -81,11 +81,11 @@ class ImportedModel(Module):
             require(is_flags or (x.dtype.kind == "i") == is_index, f"Input {name!r} takes {wanted}, not {x.dtype}.")
             return x
         array = as_array(x, f"Input {name!r}")
-        require(array.dtype.kind in "biuf", f"Input {name!r} must hold numbers, not {array.dtype}.")
+        require(np.can_cast(array.dtype, np.float64), f"Input {name!r} must hold numbers, not {array.dtype}.")
         if is_index and array.dtype.kind not in "iu":
             require((array % 1 == 0).all(), f"Input {name!r} takes whole numbers.")
             array = array.astype(np.int64)
-        return Tensor(array if is_index or array.dtype.kind == "f" else array.astype(REAL), device=self.device)
+        return Tensor(array if is_index or array.dtype == np.float64 else array.astype(REAL), device=self.device)
 
     def forward(self, *inputs: Tensor) -> Any:
         for name, x in zip(self.input_names, inputs):
@@ -154,7 +154,6 @@ class ImportedModel(Module):
 
 
 def _dtype_taken(port: Port, is_index: bool) -> str:
-    require(port.dtype.kind in "biuf" or "float" in port.dtype.name, f"Input {port.name!r:.80} holds {port.dtype}.")
     if not is_index:
         return REAL.name
     return port.dtype.name if port.dtype.kind in "bi" else "int64"

@@ -17,7 +17,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.importers.foreign import MAX_NODES, ForeignGraph, ForeignNode, Names, Port, Quantization, blaming
+from minqat.importers.foreign import MAX_NODES, Body, ForeignGraph, ForeignNode, Names, Port, Quantization, blaming
 from minqat.ops.common import require
 
 OLDEST_OPSET = 7  # the first that broadcasts as NumPy does
@@ -99,6 +99,8 @@ class _Reader:
         elif (op := _op_of(node)) == "If":  # its inputs become the condition, then each branch's results
             for branch in (attrs.pop("then_branch"), attrs.pop("else_branch")):
                 inputs += self._subgraph(branch, ChainMap({}, names), given, f"{name}/", depth + 1)
+        elif op == "Loop":
+            attrs["body"] = self._body(attrs["body"], ChainMap({}, names), given, f"{name}/", depth + 1)
         names.update((each, self._names.unique(prefix + each)) for each in node.output if each)
         outputs = tuple(each and names[each] for each in node.output)
         if op == "Constant":
@@ -108,6 +110,15 @@ class _Reader:
             self.graph.nodes += [ForeignNode(name, op, (x,), (y,)) for x, y in zip(inputs, outputs, strict=True)]
         else:
             self.graph.nodes.append(self._as_of_now(ForeignNode(name, op, tuple(inputs), outputs, attrs)))
+
+    def _body(
+        self, graph: onnx.GraphProto, names: MutableMapping[str, str], given: Mapping[str, Any], prefix: str, depth: int
+    ) -> Body:
+        names.update((each.name, self._names.unique(prefix + each.name)) for each in graph.input)
+        outer, self.graph.nodes = self.graph.nodes, []
+        outputs = self._subgraph(graph, names, given, prefix, depth)
+        nodes, self.graph.nodes = self.graph.nodes, outer
+        return Body(tuple(names[each.name] for each in graph.input), nodes, tuple(outputs))
 
     def _as_of_now(self, node: ForeignNode) -> ForeignNode:
         """Spells out what a node means only through its opset or its number of outputs."""
@@ -126,10 +137,10 @@ class _Reader:
             return given.get(attribute.ref_attr_name)
         value = helper.get_attribute_value(attribute)
         if isinstance(value, list):
-            return tuple(each.decode() if isinstance(each, bytes) else each for each in value)
+            return tuple(each.decode(errors="replace") if isinstance(each, bytes) else each for each in value)
         if isinstance(value, TensorProto):
             return self._array(value)
-        return value.decode() if isinstance(value, bytes) else value
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _array(self, tensor: TensorProto) -> Array:
         with blaming(f"Tensor {tensor.name!r:.80}"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from minqat.core.tape import context, setting
 from minqat.core.tensor import Tensor
 from minqat.importers import survey
 from minqat.importers.foreign import ForeignGraph, ForeignNode, Names, blaming, dotted
+from minqat.importers.loops import unroll_loops
 from minqat.importers.ops import TRANSLATIONS
 from minqat.importers.ops.quantized import pinned
 from minqat.importers.ops.registry import given_inputs
@@ -23,6 +24,11 @@ from minqat.nn.module import Parameter
 from minqat.ops.common import require
 
 _MAX_OPS = 200_000  # in the translated graph
+_MAX_ERRORS = 20
+_WORKING_TYPES: dict[str, np.dtype[Any]] = {
+    **dict.fromkeys(["float16", "bfloat16", "float32", "float64"], REAL),
+    **dict.fromkeys(["int2", "uint2", "int4", "uint4"], np.dtype(np.int8)),
+}
 
 
 class _Allowance:
@@ -42,12 +48,17 @@ class Program:
     def __init__(self, graph: ForeignGraph, parameters: dict[str, Parameter]) -> None:
         """Takes the graph over, and adds its weights to `parameters`."""
         self._graph, names = graph, Names()
+        unroll_loops(graph)
+        graph.check()
         graph.nodes = survey.needed_nodes(graph)
         survey.require_supported(graph)
         self._scopes = {node: names.unique(dotted(node.name) or dotted(node.op)) for node in graph.nodes}
         self._fold_constants()
         self.inputs, self.outputs, self.counts = graph.inputs, graph.outputs, survey.category_counts(graph)
-        self.reads_shapes = any(node.op in survey.READS_SHAPE for node in graph.nodes)
+        for port in self.inputs:
+            is_usual = port.dtype.kind in "biu" or port.dtype.name in _WORKING_TYPES
+            require(is_usual, f"Input {port.name!r:.80} holds {port.dtype}, which is not supported.")
+        self.quantized = graph.quantization.keys()
         self._weights, taken = take_weights(graph, self._scopes)
         parameters.update(taken)
 
@@ -94,23 +105,22 @@ class Program:
             with blaming(f"Input {port.name!r:.80}"), setting(scope=f"input.{index}"):
                 known[port.name] = self._rounded(port.name, x)
 
-        # A node that fails passes a set of errors on as its results. So all that do not follow from another are told at once.
+        # A node that fails passes its errors on as its results, so that all that do not follow from another are told
+        # at once, and those in a branch that is not taken are never told.
         for node in graph.nodes:
-            inputs_read = node.inputs[:1] if node.op == "If" else node.inputs
-            failures = [each for name in inputs_read if isinstance(each := known.get(name), frozenset)]
+            errors = _errors_in(known.get(name) for name in node.inputs[: 1 if node.op == "If" else None])
             try:
-                results = [frozenset().union(*failures)] * len(node.outputs) if failures else None
-                known.update(zip(node.outputs, results or self._run_node(node, known, allowance)))
+                results = [errors] * len(node.outputs) if errors else self._run_node(node, known, allowance)
             except MinqatError as error:
-                known.update(dict.fromkeys(node.outputs, frozenset([error])))
-            known.pop("", None)
+                results = [frozenset([error])] * len(node.outputs)
+            known.update((name, result) for name, result in zip(node.outputs, results) if name)
             require(context.graph and len(context.graph.nodes) <= _MAX_OPS, "The model has too many ops.")
-        results = [known[name] for name in self.outputs]
-        if errors := [error for each in results if isinstance(each, frozenset) for error in each]:
+        outputs: list[Operand] = [known[name] for name in self.outputs]
+        if errors := _errors_in(outputs):
             kind = MixingError if any(isinstance(error, MixingError) for error in errors) else MinqatError
-            raise kind("\n".join(sorted(set(map(str, errors)))[:20]))
-        require(all(isinstance(each, Value | np.ndarray) for each in results), "An output is a sequence.")
-        return results
+            raise kind("\n".join(sorted(map(str, errors))))
+        require(all(isinstance(each, Value | np.ndarray) for each in outputs), "An output is a sequence.")
+        return outputs
 
     def _run_node(self, node: ForeignNode, known: Mapping[str, Any], allowance: _Allowance) -> list[Any]:
         translation = TRANSLATIONS[node.op]
@@ -133,9 +143,14 @@ class Program:
         return x if grid is None or isinstance(x, frozenset) else pinned(x, grid)
 
 
+def _errors_in(results: Iterable[object]) -> frozenset[MinqatError]:
+    errors = {error for each in results if isinstance(each, frozenset) for error in each}
+    return frozenset(sorted(errors, key=str)[:_MAX_ERRORS])
+
+
 def _in_working_type(values: Array | np.generic[Any]) -> Array:
     """Every real constant is float32, whatever it was stored as."""
-    require(
-        values.dtype.kind in "biuf" or "float" in values.dtype.name, f"Tensors of {values.dtype} are not supported."
-    )
-    return np.asarray(values, None if values.dtype.kind in "biu" else REAL)
+    if values.dtype.kind in "biu":
+        return np.asarray(values)
+    require(values.dtype.name in _WORKING_TYPES, f"Tensors of {values.dtype} are not supported.")
+    return np.asarray(values, _WORKING_TYPES[values.dtype.name])

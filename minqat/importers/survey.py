@@ -10,13 +10,24 @@ from minqat.importers.foreign import ForeignGraph, ForeignNode, Port
 from minqat.importers.ops import TRANSLATIONS
 
 READS_SHAPE = {"Shape", "Size", "SHAPE", "ZEROS_LIKE"}
-_CASTS = {"Cast", "CAST"}
 _LOOKUPS = {"Gather": (0, 1), "GATHER": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}  # where the table and the indices are
+# The next two are in lower case and without underscores, which serves both formats.
 _PASS_INDICES = {
-    *_CASTS, "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Add",
-    "Sub", "Where", "Clip", "Min", "Max", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE",
-    "SPLIT", "SPLIT_V", "UNPACK", "GATHER", "ADD", "SUB", "SELECT", "SELECT_V2", "MINIMUM", "MAXIMUM",
+    "cast", "identity", "reshape", "flatten", "squeeze", "unsqueeze", "expanddims", "transpose", "slice", "split",
+    "stridedslice", "splitv", "unpack", "gather", "add", "sub", "mul", "not", "logicalnot", "where", "select",
+    "selectv2", "clip", "min", "max", "minimum", "maximum", "mod", "floormod",
 }  # fmt: skip
+_GIVE_FLAGS = {
+    "equal",
+    "notequal",
+    "greater",
+    "less",
+    "greaterorequal",
+    "lessorequal",
+    "greaterequal",
+    "lessequal",
+    "isnan",
+}
 _NAMED_NODES = 8  # for each problem
 
 
@@ -45,19 +56,28 @@ def varying_tensors(graph: ForeignGraph) -> set[str]:
 
 def category_counts(graph: ForeignGraph) -> dict[str, int]:
     """For each input that picks rows of a table, how many there are. It is 2 for a mask."""
-    counts, varying = defaultdict[str, int](int), varying_tensors(graph)
-    sources = {node.outputs[0]: node.inputs[0] for node in graph.nodes if "DEQUANTIZE" in node.op.upper()}
-    for node in reversed(graph.nodes):
-        reached = max((counts[name] for name in node.outputs), default=0) if node.op in _PASS_INDICES else 0
+    counts = {port.name: 2 for port in graph.inputs if _is_mask(port)}
+    varying, tables = varying_tensors(graph), dict(graph.constants)
+    sources = {port.name: port.name for port in graph.inputs}  # for what is a function of one input, value by value
+    for node in graph.nodes:
+        if _plain(node) in ("dequantize", "dequantizelinear", "quantizelinear") and node.inputs[0] in tables:
+            tables[node.outputs[0]] = tables[node.inputs[0]]
+        indices, rows = "", 0
         if node.op in _LOOKUPS and len(node.inputs) == 2:
             table, indices = (node.inputs[at] for at in _LOOKUPS[node.op])
-            if indices in varying and (rows := graph.constants.get(sources.get(table, table))) is not None:
-                counts[indices] = max(counts[indices], len(rows))
-        if node.op == "OneHot" and node.inputs[1] in graph.constants:
-            counts[node.inputs[0]] = max(counts[node.inputs[0]], int(graph.constants[node.inputs[1]].item()))
-        for name in node.inputs[node.op in ("Where", "SELECT", "SELECT_V2") :]:
-            counts[name] = max(counts[name], reached)
-    return {port.name: max(counts[port.name], 2) for port in graph.inputs if counts[port.name] or _is_mask(port)}
+            rows = len(tables.get(table, ()))
+        elif _plain(node) == "onehot" and node.inputs[1] in tables:
+            indices, rows = node.inputs[0], int(tables[node.inputs[1]].item())
+        origins = {sources.get(name) for name in value_inputs(node) if name in varying}
+        if indices in sources:
+            counts[sources[indices]] = max(counts.get(sources[indices], 2), rows)
+        elif _plain(node) in _PASS_INDICES | _GIVE_FLAGS and len(origins) == 1 and (origin := origins.pop()):
+            sources.update(dict.fromkeys(filter(None, node.outputs), origin))
+    return counts
+
+
+def _plain(node: ForeignNode) -> str:
+    return node.op.replace("_", "").lower()
 
 
 def _is_mask(port: Port) -> bool:
@@ -77,7 +97,8 @@ def require_supported(graph: ForeignGraph) -> None:
             problems["IsNaN: it is supported only after a Softmax"].append(node)
         is_lookup = node.op in _LOOKUPS and varying.intersection(node.inputs[_LOOKUPS[node.op][1] :][:1])
         is_supported = node.op in TRANSLATIONS and TRANSLATIONS[node.op].reach == "activations"
-        if is_supported and node.op != "IsNaN" and (is_lookup or real.intersection(value_inputs(node))):
+        gives_flags = _plain(node) in _GIVE_FLAGS or node.attrs.get("to") == "bool"
+        if is_supported and not gives_flags and (is_lookup or real.intersection(value_inputs(node))):
             real.update(filter(None, node.outputs))
     if problems:
         lines = [f"  {problem}, at {_listed(nodes)}" for problem, nodes in problems.items()]

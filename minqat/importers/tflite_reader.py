@@ -13,7 +13,7 @@ import tflite
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.importers.foreign import MAX_NODES, ForeignGraph, ForeignNode, Names, Port, Quantization, blaming
+from minqat.importers.foreign import MAX_NODES, Body, ForeignGraph, ForeignNode, Names, Port, Quantization, blaming
 from minqat.ops.common import require
 
 _MAX_LIST = 1024  # of a tensor's axes, or an op's inputs
@@ -36,7 +36,7 @@ _NUMERIC = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 
 def read_tflite(path: Path) -> ForeignGraph:
     try:
-        graph = _Reader(path.read_bytes()).graph
+        graph = _read(path.read_bytes())
     except struct.error:
         raise MinqatError("It is cut short or damaged.") from None
     graph.check()
@@ -48,22 +48,32 @@ def _listed(item: Callable[[int], Any], length: int, limit: int = _MAX_LIST) -> 
     return [item(index) for index in range(length)]
 
 
-class _Reader:
-    def __init__(self, content: bytes) -> None:
-        self._content, self._model = content, tflite.Model.GetRootAs(content)
-        require(self._model.SubgraphsLength(), "It holds no graph.")
-        main, names = self._model.Subgraphs(0), Names()
-        self._tensors = _listed(main.Tensors, main.TensorsLength(), MAX_NODES)
-        self._names = [names.unique(_text(each.Name()) or f"tensor_{at}") for at, each in enumerate(self._tensors)]
-        self._codes = _listed(self._model.OperatorCodes, self._model.OperatorCodesLength())
-        self.graph = ForeignGraph(stored_bytes=len(content))
+def _read(content: bytes) -> ForeignGraph:
+    graph = ForeignGraph(stored_bytes=len(content))
+    main = _Subgraph(content, 0, graph, Names())
+    graph.inputs, graph.nodes, graph.outputs = main.ports(), main.body.nodes, list(main.body.outputs)
+    return graph
 
+
+class _Subgraph:
+    """Reads one subgraph's nodes. Its constants and grids go into `graph`, under names that no other one has."""
+
+    def __init__(self, content: bytes, index: int, graph: ForeignGraph, names: Names) -> None:
+        self._content, self._model = content, tflite.Model.GetRootAs(content)
+        self._index, self._graph, self._all_names = index, graph, names
+        require(0 <= index < self._model.SubgraphsLength(), "A graph is missing from it.")
+        self._own = own = self._model.Subgraphs(index)
+        self._tensors = _listed(own.Tensors, own.TensorsLength(), MAX_NODES - len(names))
+        self._names = [names.unique(_text(each.Name()) or f"tensor_{at}") for at, each in enumerate(self._tensors)]
         for name, tensor in zip(self._names, self._tensors):
             with blaming(f"Tensor {name!r:.80}"):
                 self._tensor(name, tensor)
-        self.graph.inputs = [self._port(index) for index in _listed(main.Inputs, main.InputsLength())]
-        self.graph.outputs = list(self._named(main.Outputs, main.OutputsLength()))
-        self.graph.nodes = [self._node(each) for each in _listed(main.Operators, main.OperatorsLength(), MAX_NODES)]
+        nodes = [self._node(each) for each in _listed(own.Operators, own.OperatorsLength(), len(self._tensors) + 64)]
+        inputs, outputs = self._named(own.Inputs, own.InputsLength()), self._named(own.Outputs, own.OutputsLength())
+        self.body = Body(inputs, nodes, outputs)
+
+    def ports(self) -> list[Port]:
+        return [self._port(index) for index in _listed(self._own.Inputs, self._own.InputsLength())]
 
     def _named(self, item: Callable[[int], int], length: int) -> tuple[str, ...]:
         return tuple(self._names[index] if index >= 0 else "" for index in _listed(item, length))
@@ -85,16 +95,16 @@ class _Reader:
             require(tensor.Sparsity() is None, "Sparse weights are not supported.")
             if is_int4:  # two to a byte, the low one first
                 data = (np.stack([data << 4, data], 1).view(np.int8) >> 4).ravel()[: np.prod(shape)]
-            self.graph.constants[name] = data.view(np.int8 if is_int4 else _dtype(tensor)).reshape(shape)
+            self._graph.constants[name] = data.view(np.int8 if is_int4 else _dtype(tensor)).reshape(shape)
         elif tensor.IsVariable() or 0 in shape:  # a recurrent state, which starts from zero
-            self.graph.constants[name] = np.broadcast_to(np.float32(0), shape)
+            self._graph.constants[name] = np.broadcast_to(np.float32(0), shape)
             return
         grid = tensor.Quantization()
         if grid is not None and grid.ScaleLength() and "int" in _TYPES[tensor.Type()]:
             limits = (-8, 7) if is_int4 else (np.iinfo(_dtype(tensor)).min, np.iinfo(_dtype(tensor)).max)
             scale, zero_point = np.broadcast_arrays(grid.ScaleAsNumpy(), np.int64(grid.ZeroPointAsNumpy()))
             axis = grid.QuantizedDimension() if len(shape) > 1 else 0  # older files give a bias its weight's axis
-            self.graph.quantization[name] = Quantization(scale, zero_point, axis, *limits)
+            self._graph.quantization[name] = Quantization(scale, zero_point, axis, *limits)
 
     def _buffer(self, index: int) -> Array:
         require(index < max(self._model.BuffersLength(), 1), "Its buffer is missing.")
@@ -104,12 +114,20 @@ class _Reader:
         return buffer.DataAsNumpy() if buffer is not None and buffer.DataLength() else np.zeros(0, np.uint8)
 
     def _node(self, operator: Any) -> ForeignNode:
-        code = self._codes[operator.OpcodeIndex()]
+        require(operator.OpcodeIndex() < self._model.OperatorCodesLength(), "It is damaged: an op has no name.")
+        code = self._model.OperatorCodes(operator.OpcodeIndex())
         op = tflite.BUILTIN_OPCODE2NAME.get(code.BuiltinCode(), f"BUILTIN_{code.BuiltinCode()}")
         inputs = self._named(operator.Inputs, operator.InputsLength())
         outputs, attrs = self._named(operator.Outputs, operator.OutputsLength()), _options(operator)
         if op == "CAST":
             attrs = {"to": _dtype(self._tensors[operator.Outputs(0)]).name}
+        if op == "WHILE":
+            require(not self._index, "Loops within loops are not supported.")
+            indices = {"condition": attrs["cond_subgraph_index"], "body": attrs["body_subgraph_index"]}
+            require(all(indices.values()), "A loop holds the whole model.")
+            attrs = {
+                key: _Subgraph(self._content, at, self._graph, self._all_names).body for key, at in indices.items()
+            }
         op = "TFLITE_" * (op in ("LSTM", "RNN")) + op  # single steps, unlike ONNX's ops of these names
         op = f"CUSTOM {_text(code.CustomCode())}" if op == "CUSTOM" else op
         return ForeignNode(outputs[0] if outputs else op, op, inputs, outputs, attrs)
@@ -137,6 +155,6 @@ def _options(operator: Any) -> dict[str, Any]:
         if not re.search(r"^(_|GetRootAs|Init$)|(BufferHasIdentifier|AsNumpy|Length|IsNone)$", field):
             read, length = getattr(options, field), getattr(options, f"{field}Length", None)
             name = re.sub(r"(?<!^)(?=[A-Z])", "_", field).lower()
-            value = tuple(_listed(read, length())) if length else read()
+            value: Any = tuple(_listed(read, length())) if length else read()
             attrs[name] = _ENUMERATIONS.get(name, {}).get(value, value)
     return attrs

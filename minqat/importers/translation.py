@@ -27,6 +27,7 @@ from minqat.importers.values import (
     for_each_sample,
     require_small,
 )
+from minqat.ops.common import require
 from minqat.runtime.agreement import disagreement
 
 _CAPTURED_BATCH = 2  # any size but 1, which is a weight's
@@ -89,16 +90,17 @@ def _runs_whole(program: Program, weights: Mapping[str, Tensor], samples: Sequen
 def _input(program: Program, index: int, tensor: Tensor, batch: int | None) -> Value:
     port, shape = program.inputs[index], tensor.shape[1:] if batch is None else (batch, *tensor.shape[1:])
     x = Value.of(tensor, shape, Batch(0, 1, batch) if batch and batch > 1 else None)
+    dtype = port.dtype if port.dtype.kind in "biu" and port.name not in program.quantized else REAL
     if port.name not in program.counts:
-        return x
+        return replace(x, dtype=dtype)
     require_small(program.counts[port.name])
-    dtype = REAL if port.dtype.kind == "f" else port.dtype
     return replace(x, table=np.arange(program.counts[port.name]).astype(dtype), dtype=dtype)
 
 
 def _output(result: Operand, inputs: Sequence[Value], batch: int | None) -> tuple[Tensor, bool]:
     """(samples, ...), and whether the source has them elsewhere."""
     x = result
+    require(x.size, "It holds no values.")
     if not isinstance(x, Value) or not x.varies:
         if batch and batch > 1 and x.shape[:1] != (batch,):
             raise MixingError("It does not depend on the inputs.")

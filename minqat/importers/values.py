@@ -185,7 +185,7 @@ class Value:
         return self.real().repeated(axes)
 
     def by_rows(self, axes: Sequence[int], function: Callable[[Tensor], Tensor]) -> Value:
-        """Applies an op that works on the last axis to these axes, flattened. It may change the size of a single one."""
+        """Applies an op on rows to these axes, flattened. It may change the size of a single one."""
         x = self.across(axes)
         others = [axis for axis in x.order if axis not in axes]
         sizes = [*(x.held[axis] for axis in others if x.held[axis] > 1), math.prod(x.held[axis] for axis in axes)]

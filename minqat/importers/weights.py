@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -43,11 +42,11 @@ def take_weights(
     graph: ForeignGraph, scopes: Mapping[ForeignNode, str]
 ) -> tuple[dict[str, StoredWeight], dict[str, Parameter]]:
     """Moves the weights out of the graph's constants. They come back by the source's name, and by their own."""
-    uses, names = _uses_by_layers(graph), Names()
+    uses, names = _first_uses(graph), Names()
     stored, parameters = {}, {}
-    for name in [name for name in graph.constants if uses.get(name)]:
-        values, first = graph.constants[name], uses[name][0]
-        if not _is_weight(name, values, first):
+    for name in list(graph.constants):
+        values = graph.constants[name]
+        if (first := uses.get(name)) is None or not _is_weight(name, values, first):
             continue
         del graph.constants[name]
         if (grid := graph.quantization.get(name)) and not grid.zero_point.any():
@@ -59,19 +58,18 @@ def take_weights(
     return stored, parameters
 
 
-def _uses_by_layers(graph: ForeignGraph) -> dict[str, list[_Use] | None]:
-    """For each constant, the layers that it reaches. None if some node needs to know its values."""
-    varying, uses = varying_tensors(graph), defaultdict[str, list[_Use] | None](list)
+def _first_uses(graph: ForeignGraph) -> dict[str, _Use | None]:
+    """For each constant, the first layer that it reaches, or None if any node needs to know its values."""
+    varying, uses = varying_tensors(graph), dict[str, _Use | None]()
     for node in reversed(graph.nodes):
         for position, name in enumerate(value_inputs(node)):
-            translation, reached = TRANSLATIONS[node.op], None
+            translation, use = TRANSLATIONS[node.op], None
             if translation.role(position) != "fixed" and translation.reach == "activations":
                 if node.outputs[0] in varying:
-                    reached = [_Use(node, position)]
+                    use = _Use(node, position)
                 elif node.op in _CARRIERS and "int" not in node.attrs.get("to", ""):
-                    reached = uses[node.outputs[0]]
-            known = uses[name]
-            uses[name] = None if reached is None or known is None else (reached + known)[:1]
+                    use = uses.get(node.outputs[0])
+            uses[name] = uses.get(name, use) and use
     return uses
 
 

@@ -10,7 +10,17 @@ from typing import Literal
 import numpy as np
 
 from minqat.core.tensor import call
-from minqat.importers.ops.arithmetic import OnArrays, OnTensors, add, clip, elementwise, multiply, scaled, shifted
+from minqat.importers.ops.arithmetic import (
+    OnArrays,
+    OnTensors,
+    add,
+    clip,
+    elementwise,
+    is_positive,
+    multiply,
+    scaled,
+    shifted,
+)
 from minqat.importers.ops.registry import translates
 from minqat.importers.values import Operand, Value
 from minqat.nn import functional as F
@@ -56,7 +66,7 @@ _unary("Not LOGICAL_NOT", np.logical_not)
 _unary("Floor FLOOR", np.floor)
 _unary("Ceil CEIL", np.ceil)
 _unary("Round ROUND", np.rint)
-_unary("Sign SIGN", np.sign)
+_unary("Sign SIGN", np.sign, lambda x: is_positive(x) - is_positive(-x))
 _unary("Sin SIN", np.sin)
 _unary("Cos COS", np.cos)
 

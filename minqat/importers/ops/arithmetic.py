@@ -15,9 +15,9 @@ from typing import Any, Literal, TypeAlias, cast
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.core.tensor import State, Tensor
+from minqat.core.tensor import Tensor, call
 from minqat.importers.ops.moves import broadcast_to
-from minqat.importers.ops.registry import Reach, translates
+from minqat.importers.ops.registry import translates
 from minqat.importers.values import (
     REAL,
     Operand,
@@ -53,6 +53,7 @@ def elementwise(on_arrays: OnArrays, on_tensors: OnTensors | None, *operands: Op
     require(on_tensors, "It is supported on masks and constants, but not on other values.")
     assert on_tensors is not None
     dtype = np.asarray(on_arrays(*(np.ones(1, x.dtype) for x in operands))).dtype
+    require(dtype.kind not in "iu" or dtype.itemsize >= 4, f"Arithmetic in {dtype}, which wraps, is not supported.")
     return replace(_on_aligned(on_tensors, operands), dtype=REAL if dtype.kind == "f" else dtype)
 
 
@@ -107,26 +108,31 @@ def _by_table(function: OnArrays, operands: Sequence[Operand]) -> Operand | None
     return replace(product, table=truth.flat[[usual, odd]], dtype=truth.dtype)
 
 
-def _binary(
-    ops: str, on_arrays: OnArrays, on_tensors: OnTensors | None = None, reach: Reach = "activations"
-) -> Callable[[Operand, Operand], Operand]:
-    @translates(*ops.split(), reach=reach if on_tensors else "masks")
+def _binary(ops: str, on_arrays: OnArrays, on_tensors: OnTensors | None = None) -> Callable[..., Operand]:
+    @translates(*ops.split(), reach="activations" if on_tensors else "masks")
     def function(a: Operand, b: Operand) -> Operand:
         return elementwise(on_arrays, on_tensors, a, b)
 
     return function
 
 
-def _exceeds(a: Tensor, b: Tensor) -> Tensor:
-    """For whole numbers. The step lies between two of them, where no rounding can upset it."""
-    return F.clamp((a - b) * 2 - 0.5, 0, 1)
+def is_positive(x: Tensor) -> Tensor:
+    """1 or 0. The steep slope and the clip become one table, so the step is as sharp in an integer model."""
+    return F.clamp(call("leaky_relu", x, arguments=(0.0, 2.0**100)), 0, 1)
 
 
-def _comparison(ops: str, on_arrays: OnArrays, on_whole_numbers: OnTensors) -> Callable[[Operand, Operand], Operand]:
-    @translates(*ops.split(), reach="masks")
+def _comparison(ops: str, on_arrays: OnArrays, excess: OnTensors, holds: bool = True) -> Callable[..., Operand]:
+    """Its result is `holds` where the excess of its operands' difference is positive."""
+
+    @translates(*ops.split())
     def function(a: Operand, b: Operand) -> Operand:
-        are_whole = all(x.dtype.kind in "iub" for x in (a, b))
-        result = elementwise(on_arrays, on_whole_numbers if are_whole else None, a, b)
+        def on_tensors(left: Tensor, right: Tensor) -> Tensor:
+            by = excess(left if number(b) == 0 else left - right)
+            # Between whole numbers the step goes halfway, where no rounding can upset it.
+            flags = is_positive(by - 0.5 if a.dtype.kind != "f" and b.dtype.kind != "f" else by)
+            return flags if holds else 1 - flags
+
+        result = elementwise(on_arrays, on_tensors, a, b)
         is_computed = isinstance(result, Value) and result.table is None
         return replace(cast(Value, result), table=np.array([False, True])) if is_computed else result
 
@@ -134,12 +140,12 @@ def _comparison(ops: str, on_arrays: OnArrays, on_whole_numbers: OnTensors) -> C
 
 
 subtract = _binary("Sub", np.subtract, operator.sub)
-equal = _comparison("Equal EQUAL", np.equal, lambda a, b: 1 - _exceeds(abs(a - b), State(0)))
-_comparison("NOT_EQUAL", np.not_equal, lambda a, b: _exceeds(abs(a - b), State(0)))
-_comparison("Greater GREATER", np.greater, _exceeds)
-_comparison("Less LESS", np.less, lambda a, b: _exceeds(b, a))
-_comparison("GreaterOrEqual GREATER_EQUAL", np.greater_equal, lambda a, b: 1 - _exceeds(b, a))
-_comparison("LessOrEqual LESS_EQUAL", np.less_equal, lambda a, b: 1 - _exceeds(a, b))
+equal = _comparison("Equal EQUAL", np.equal, abs, holds=False)
+_not_equal = _comparison("NOT_EQUAL", np.not_equal, abs)
+_comparison("Greater GREATER", np.greater, lambda difference: difference)
+_comparison("Less LESS", np.less, operator.neg)
+_comparison("GreaterOrEqual GREATER_EQUAL", np.greater_equal, operator.neg, holds=False)
+_comparison("LessOrEqual LESS_EQUAL", np.less_equal, lambda difference: difference, holds=False)
 _binary("And LOGICAL_AND", np.logical_and)
 _binary("Or LOGICAL_OR", np.logical_or)
 _binary("Xor", np.logical_xor)
@@ -241,7 +247,7 @@ def minimum(*operands: Operand) -> Operand:
     return functools.reduce(functools.partial(_extreme, largest=False), operands)
 
 
-@translates("Where", "SELECT_V2", note="on a mask or a constant")
+@translates("Where", "SELECT_V2")
 def where(condition: Operand, a: Operand, b: Operand) -> Operand:
     if (always := number(condition)) is not None:
         return broadcast_to(a if always else b, np.broadcast_shapes(condition.shape, a.shape, b.shape))
@@ -266,9 +272,10 @@ def cast_(x: Operand, *, to: _CASTS) -> Operand:
     dtype = REAL if "float" in to else np.dtype(to)
     if not isinstance(x, Value) or x.table is not None:
         return elementwise(lambda values: values.astype(to).astype(dtype), None, x)
-    require(dtype == REAL or x.dtype != REAL, f"Real values cannot be cast to {to}.")
     if to == "bool":
-        return elementwise(np.logical_not, None, equal(x, np.array(0)))
+        return _not_equal(x, np.zeros((), x.dtype))
+    keeps_values = dtype in (REAL, x.dtype) or (x.dtype != REAL and dtype.itemsize >= 4)
+    require(keeps_values, f"Values of {x.dtype} cannot be cast to {to}.")
     return replace(x, dtype=dtype)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from minqat.core.op import Array
 from minqat.core.shapes import checked_axis
 from minqat.core.tensor import call
 from minqat.importers.ops.activations import apply
-from minqat.importers.ops.arithmetic import add, scaled, where
+from minqat.importers.ops.arithmetic import add, multiply, scaled, where
 from minqat.importers.ops.moves import broadcast_to, move_axis, squeeze, take, unsqueeze
 from minqat.importers.ops.normalize import softmax
-from minqat.importers.ops.reductions import reduce_sum
+from minqat.importers.ops.reductions import reduce_max, reduce_sum
 from minqat.importers.ops.registry import translates
 from minqat.importers.values import (
     REAL,
@@ -80,9 +80,9 @@ def gemm(
     transB: int = 0,
 ) -> Operand:  # fmt: skip
     a, b = swapped(a) if transA else a, swapped(b) if transB else b
-    if c is not None and c.shape[-1:] == (c.size,) == b.shape[1:] and alpha == beta == 1:
-        if not varies(b) and not varies(c):
-            return linear(a, swapped(b), c)
+    is_bias = c is not None and c.shape[-1:] == (c.size,) == b.shape[1:] and not varies(c)
+    if is_bias and alpha == beta == 1 and not varies(b):
+        return linear(a, swapped(b), c)
     product = scaled(matmul(a, b), alpha)
     return product if c is None else add(product, scaled(c, beta))
 
@@ -145,10 +145,10 @@ def attention(
     if softcap:
         scores = scaled(apply("tanh", scaled(scores, 1 / softcap)), softcap)
     require_small(*scores.shape[-2:])
-    for each in (mask, np.tri(*cast(tuple[int, int], scores.shape[-2:]), dtype=bool) if is_causal else None):
-        if each is not None:
-            require(each.shape[-1] == scores.shape[-1], "Its mask must cover every key.")
-            is_flags = each.dtype.kind == "b"
-            scores = add(scores, where(each, np.zeros((), REAL), np.array(HIDDEN_SCORE, REAL)) if is_flags else each)
-    result = matmul(softmax(scores), value)
+    seen: Operand = np.tri(*scores.shape[-2:], dtype=bool) if is_causal else np.ones((1, 1), bool)
+    if mask is not None:
+        require(mask.shape[-1] == scores.shape[-1], "Its mask must cover every key.")
+        seen, scores = (multiply(seen, mask), scores) if mask.dtype.kind == "b" else (seen, add(scores, mask))
+    scores = add(scores, where(seen, np.zeros((), REAL), np.array(HIDDEN_SCORE, REAL)))
+    result = multiply(matmul(softmax(scores), value), reduce_max(seen, (-1,)))  # a query that sees nothing gives zeros
     return result.transpose([0, 2, 1, 3]).reshape([result.shape[0], result.shape[2], -1]) if is_flat else result

@@ -12,7 +12,7 @@ from minqat.core.op import Array, Shape
 from minqat.core.shapes import checked_axis
 from minqat.core.tensor import Tensor, call
 from minqat.importers.ops.arithmetic import multiply, sum_
-from minqat.importers.ops.moves import part, take
+from minqat.importers.ops.moves import move_axis, part, take
 from minqat.importers.ops.reductions import reduce_max, reduce_mean
 from minqat.importers.ops.registry import Ints, ints, translates
 from minqat.importers.values import REAL, Operand, Value, Weight, as_value, as_weight, require_small
@@ -25,7 +25,7 @@ AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 def _pair(sizes: Shape, x: Operand, default: int = 1) -> Pair:
     """A sequence is an image that is one row high."""
-    require(x.ndim in (3, 4), f"It is supported in 1-D and 2-D, and not on a tensor of {x.shape}.")
+    require(x.ndim in (3, 4), f"It is not supported on a tensor of {x.shape}.")
     require(len(sizes) in (0, x.ndim - 2), f"{sizes!s:.80} does not fit a tensor of {x.shape}.")
     down, across = (default, default, *sizes)[-2:]
     return down, across
@@ -62,11 +62,35 @@ def _on_images(x: Operand, function: Callable[[Tensor], Tensor]) -> Value:
     return x.holding(result, dict(zip(order[:0:-1], images.shape[::-1])), order)
 
 
-@translates("Conv", ignores="kernel_shape", note="1-D and 2-D")
+def _split_pads(pads: Shape) -> tuple[Shape, Shape]:
+    """Those of a volume's depth, and those of its planes."""
+    return pads[::3], (*pads[1:3], *pads[4:])
+
+
+def _conv_3d(
+    x: Operand, weight: Weight, bias: Weight | None, strides: Shape, pads: Shape, dilations: Shape, group: int,
+    auto_pad: AutoPad,
+) -> Value:  # fmt: skip
+    """Each plane of the result is an image, whose channels are those of all the planes that its window covers."""
+    (batch, channels, depth, *plane), (in_depth, in_plane) = x.shape, _split_pads(pads)
+    line = np.broadcast_to(0, (1, 1, depth))
+    window = _window(line, weight.shape[2:3], strides[:1], in_depth, dilations[:1], auto_pad)
+    planes = window.sources((1, 1, depth, 1))  # (planes of the result, taps)
+    x = take(x, 2, planes.ravel()).reshape([batch, channels, *planes.shape, *plane]).transpose([0, 2, 1, 3, 4, 5])
+    y = conv(
+        x.reshape([batch * len(planes), -1, *plane]), weight.reshape([weight.shape[0], -1, *weight.shape[3:]]), bias,
+        strides=strides[1:], pads=in_plane, dilations=dilations[1:], group=group, auto_pad=auto_pad,
+    )  # fmt: skip
+    return y.reshape([batch, -1, *y.shape[1:]]).transpose([0, 2, 1, 3, 4])
+
+
+@translates("Conv", ignores="kernel_shape")
 def conv(
     x: Operand, weight: Weight, bias: Weight | None = None, *, strides: Shape = (), pads: Shape = (),
     dilations: Shape = (), group: int = 1, auto_pad: AutoPad = "NOTSET",
 ) -> Value:  # fmt: skip
+    if x.ndim == 5:
+        return _conv_3d(x, weight, bias, strides, pads, dilations, group, auto_pad)
     window = _window(x, weight.shape[2:], strides, pads, dilations, auto_pad)
     fits = weight.ndim == x.ndim and weight.shape[1] * group == x.shape[1]
     require(fits, f"A weight of {weight.shape} in {group} groups does not fit {x.shape[1]} channels.")
@@ -98,30 +122,31 @@ def conv_transpose(
     return conv(x, weight.reshape([-1, inputs // group, *kernel]), bias, dilations=dilations, group=group)
 
 
-def _pool(op: str, x: Operand, window: Window, ceil_mode: int, **attrs: Margins) -> Value:
-    return _on_images(
-        x,
-        lambda images: call(
-            op, images, **(window.rounded_up(images.shape) if ceil_mode else window)._asdict(), **attrs
-        ),
-    )
+def _define_pool(name: str, op: str) -> Callable[..., Value]:
+    @translates(name, ignores="storage_order")
+    def pool(
+        x: Operand, *, kernel_shape: Shape, strides: Shape = (), pads: Shape = (), dilations: Shape = (),
+        auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0,
+    ) -> Value:  # fmt: skip
+        def along(x: Operand, axes: slice, margins: Shape) -> Value:
+            window = _window(x, kernel_shape[axes], strides[axes], margins, dilations[axes], auto_pad)
+            attrs = {"counted": window.padding if count_include_pad else NO_MARGINS} if op == "avg_pool" else {}
+            window = window.rounded_up((1, *_pair(x.shape[2:], x), 1)) if ceil_mode else window
+            return _on_images(x, lambda images: call(op, images, **window._asdict(), **attrs))
+
+        if x.ndim != 5:
+            return along(x, slice(None), pads)
+        # A volume is pooled within its planes, then across them.
+        (batch, channels, depth, *plane), (in_depth, in_plane) = x.shape, _split_pads(pads)
+        y = along(x.reshape([batch, -1, *plane]), slice(1, None), in_plane)
+        lines = move_axis(y.reshape([batch, channels, depth, -1]), 2, 3).reshape([batch, -1, depth])
+        z = along(lines, slice(1), in_depth).reshape([batch, channels, *y.shape[2:], -1])
+        return z.transpose([0, 1, 4, 2, 3])
+
+    return pool
 
 
-@translates("MaxPool", ignores="storage_order", note="1-D and 2-D")
-def max_pool(
-    x: Operand, *, kernel_shape: Shape, strides: Shape = (), pads: Shape = (), dilations: Shape = (),
-    auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0,
-) -> Value:  # fmt: skip
-    return _pool("max_pool", x, _window(x, kernel_shape, strides, pads, dilations, auto_pad), ceil_mode)
-
-
-@translates("AveragePool", note="1-D and 2-D")
-def average_pool(
-    x: Operand, *, kernel_shape: Shape, strides: Shape = (), pads: Shape = (), dilations: Shape = (),
-    auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0,
-) -> Value:  # fmt: skip
-    window = _window(x, kernel_shape, strides, pads, dilations, auto_pad)
-    return _pool("avg_pool", x, window, ceil_mode, counted=window.padding if count_include_pad else NO_MARGINS)
+max_pool, average_pool = _define_pool("MaxPool", "max_pool"), _define_pool("AveragePool", "avg_pool")
 
 
 @translates("GlobalAveragePool")

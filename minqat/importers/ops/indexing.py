@@ -50,7 +50,7 @@ def _rows_of(table: Operand, indices: Value) -> Value:
 
 @translates("GatherElements")
 def gather_elements(x: Operand, indices: Array, *, axis: int = 0) -> Operand:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return rearranged(x, lambda values: values[tuple(places)])
 

@@ -15,7 +15,7 @@ from minqat.importers.ops.activations import apply, square
 from minqat.importers.ops.arithmetic import add, clip, divide, multiply, power, scaled, shifted, subtract, sum_
 from minqat.importers.ops.indexing import pad
 from minqat.importers.ops.moves import part
-from minqat.importers.ops.reductions import reduce_sum
+from minqat.importers.ops.reductions import reduce_mean, reduce_sum
 from minqat.importers.ops.registry import translates
 from minqat.importers.values import REAL, Operand, Value, Weight, as_value, as_weight, require_small
 from minqat.nn import composite
@@ -51,14 +51,18 @@ def _by_channel(values: Operand, x: Operand) -> Operand:
     return values.reshape([-1, *[1] * (x.ndim - 2)])
 
 
-@translates("LayerNormalization", ignores="stash_type")
+@translates("LayerNormalization", results=3, ignores="stash_type")
 def layer_norm(
     x: Operand, weight: Weight, bias: Weight | None = None, *, axis: int = -1, epsilon: float = 1e-5
-) -> Operand:
-    axes = _from_axis(x, axis)
+) -> list[Operand]:
+    """Also the mean and the inverse deviation, which are dropped unless something reads them."""
+    axes = tuple(_from_axis(x, axis))
     if all(each is None or each.shape == x.shape[axes[0] :] for each in (weight, bias)):
-        return as_value(x).by_rows(axes, lambda rows: _layer_norm(rows, epsilon, weight, bias))
-    return _affine(as_value(x).by_rows(axes, lambda rows: _layer_norm(rows, epsilon)), weight, bias)
+        y: Operand = as_value(x).by_rows(axes, lambda rows: _layer_norm(rows, epsilon, weight, bias))
+    else:
+        y = _affine(as_value(x).by_rows(axes, lambda rows: _layer_norm(rows, epsilon)), weight, bias)
+    mean = reduce_mean(x, axes)
+    return [y, mean, power(shifted(reduce_mean(square(subtract(x, mean)), axes), epsilon), np.array(-0.5, REAL))]
 
 
 @translates("RMSNormalization", "SimplifiedLayerNormalization", ignores="stash_type")

@@ -48,7 +48,7 @@ def _real_bias(codes: Array | None, scale: Array) -> Array | None:
     return None if codes is None else codes.astype(REAL) * np.ravel(scale)
 
 
-@translates("QLinearConv", ignores="kernel_shape", note="1-D and 2-D")
+@translates("QLinearConv", ignores="kernel_shape")
 def quantized_conv(
     x: Operand, x_scale: Array, x_zero: Array, weight: Weight, weight_scale: Array, weight_zero: Array, scale: Array,
     zero: Array, bias: Array | None = None, *, strides: Shape = (), pads: Shape = (), dilations: Shape = (),

@@ -219,7 +219,7 @@ def embedding_lookup(indices: Operand, weight: Weight) -> Operand:
     return indexing.gather(weight, indices)
 
 
-@translates("SELECT", note="on a mask or a constant")
+@translates("SELECT")
 def select(condition: Operand, a: Operand, b: Operand) -> Operand:
     return arithmetic.where(condition.reshape([*condition.shape, *[1] * (a.ndim - condition.ndim)]), a, b)
 

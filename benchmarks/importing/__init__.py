@@ -1,0 +1,1 @@
+"""How faithfully models are imported. docs/importing.md has the figures."""
