@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minqat.importers.foreign import MAX_NODES, Body, ForeignGraph, ForeignNode, blaming
+from minqat.importers.foreign import Body, ForeignGraph, ForeignNode, blaming
 from minqat.importers.ops import TRANSLATIONS
 from minqat.ops.common import require
 
 LOOPS = {"Loop": "ONNX", "WHILE": "TFLite"}
+_MAX_UNROLLED = 25_000  # nodes in all
 _COUNTING = {"Identity", "Cast", "Add", "Sub", "Less", "Greater", "And", "CAST", "ADD", "SUB", "LESS", "LOGICAL_AND"}
 
 
@@ -63,7 +64,7 @@ class _Unroller:
 
     def _step(self, body: Body, arguments: Sequence[str]) -> list[str]:
         graph, step = self._graph, next(self._steps)
-        require(max(len(graph.nodes), step) < MAX_NODES // 2, "It takes too many steps to be unrolled.")
+        require(max(len(graph.nodes), step) < _MAX_UNROLLED, "It takes too many steps to be unrolled.")
         own = [name for node in body.nodes for name in node.outputs if name]
         names = {name: f"{name}/{step}" for name in own} | dict(zip(body.inputs, arguments, strict=True))
         graph.quantization.update((names[name], graph.quantization[name]) for name in own if name in graph.quantization)

@@ -11,7 +11,7 @@ import numpy as np
 from minqat.core.op import Array
 from minqat.core.shapes import checked_axis
 from minqat.core.tensor import call
-from minqat.importers.ops.arithmetic import add, equal, where
+from minqat.importers.ops.arithmetic import add, equal, number, where
 from minqat.importers.ops.moves import broadcast_to, move_axis, rearranged, take
 from minqat.importers.ops.registry import Ints, ints, translates
 from minqat.importers.values import REAL, Operand, Value, as_weight, collapsed, require_small
@@ -48,14 +48,17 @@ def _rows_of(table: Operand, indices: Value) -> Value:
     return replace(column.holding(vectors, {indices.ndim: weight.shape[1]}, order), table=None, dtype=dtype)
 
 
-@translates("GatherElements")
-def gather_elements(x: Operand, indices: Array, *, axis: int = 0) -> Operand:
+@translates("GatherElements", note="by constants")
+def gather_elements(x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
+    if isinstance(indices, Value):  # RoBERTa picks its token types, which are all 0, by position
+        require(number(x) is not None, "Its indices must be constants.")
+        return np.broadcast_to(cast(Array, x).flat[0], indices.shape)
     places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return rearranged(x, lambda values: values[tuple(places)])
 
 
-@translates("GatherND", "GATHER_ND")
+@translates("GatherND", "GATHER_ND", note="by constants")
 def gather_nd(x: Operand, indices: Array, *, batch_dims: int = 0) -> Operand:
     require_small(*indices.shape[:-1], *x.shape[batch_dims + indices.shape[-1] :])
     shared = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]

@@ -31,6 +31,13 @@ def is_additive_mask(values: Array) -> bool:
     return values.dtype.kind == "f" and bool(values.any() and ((values == 0) | (values <= -HUGE)).all())
 
 
+def _gives_flags(node: Node, wiring: Wiring) -> bool:
+    """A mask, or a fixed table of 0 and 1, which is how an imported model tells padding by its id."""
+    if node.op.name == "embedding" and not wiring.is_learned(node[1]) and node[1].shape[1] == 1:
+        return bool(np.isin(wiring.evaluate(node[1]), (0, 1)).all())
+    return bool(node.op.role and node.op.role.is_mask)
+
+
 class MaskInputs(NamedTuple):
     """The numbers of the real inputs that may be masks, by the look of an example."""
 
@@ -111,7 +118,7 @@ class _MaskFinder:
 
     def _as_switch(self, node: Node, result: Tensor) -> _Switch | None:
         switches = [self._switches.get(tensor.key) for tensor in node.operands]
-        if node.op.name == "mask":
+        if _gives_flags(node, self._wiring):
             return _Switch(result)
         if not (switch := next(filter(None, switches), None)):
             return None
@@ -215,7 +222,7 @@ def mask_reaches(graph: Graph) -> dict[object, float]:
     probes: dict[object, Array] = {}  # three samples: all flags set, only the first, and all but the first
     for node in wiring.nodes:
         result, batched = node.outputs[0], [tensor for tensor in node.operands if graph.is_batched(tensor)]
-        if node.op.role and node.op.role.is_mask:
+        if _gives_flags(node, wiring):
             first = np.arange(math.prod(result.shape[1:])) == 0
             probes[result.key] = np.array([first | True, first, ~first], result.dtype).reshape(3, *result.shape[1:])
         elif batched and all(tensor.key in probes and tensor.shape[:1] == result.shape[:1] for tensor in batched):
