@@ -35,7 +35,7 @@ def ops(keyword: str) -> str:
     return f"tests/ops -k {keyword}"
 
 
-FORMULAS = "kernels/formulas.py"
+FORMULAS, ACTIVATIONS = "kernels/formulas.py", "kernels/activations.py"
 
 # The tape, tensors and graphs.
 
@@ -195,26 +195,26 @@ fault(
     "relu-slope-at-zero",
     ops("kink"),
     ("ops/elementwise.py", "lambda x: x > 0)", "lambda x: x >= 0)"),
-    (FORMULAS, "where(x > ZERO, g, ZERO)", "where(x >= ZERO, g, ZERO)"),
+    (ACTIVATIONS, "where(x > ZERO, g, ZERO)", "where(x >= ZERO, g, ZERO)"),
 )
 fault(
     "gelu-digit-dropped",
     ops("gelu"),
     ("ops/elementwise.py", "(x + 0.044715 * x**3)", "(x + 0.04715 * x**3)"),
     ("ops/elementwise.py", "3 * 0.044715", "3 * 0.04715"),
-    (FORMULAS, "F(0.044715)", "F(0.04715)"),
-    (FORMULAS, "F(3 * 0.044715)", "F(3 * 0.04715)"),
+    (ACTIVATIONS, "F(0.044715)", "F(0.04715)"),
+    (ACTIVATIONS, "F(3 * 0.044715)", "F(3 * 0.04715)"),
 )
 fault(
-    "row-max-tie-goes-to-the-last",
+    "tied-maxima-all-get-the-gradient",
     ops("tied"),
-    ("ops/images.py", "x.argmax(-1, keepdims=True)", "x.shape[-1] - 1 - x[..., ::-1].argmax(-1, keepdims=True)"),
-    (
-        "kernels/cpu/images.py",
-        "(best == best) & ((x[at] > best) | (x[at] != x[at]))",
-        "(x[at] >= best) | (x[at] != x[at])",
-    ),
-    ("kernels/cuda/images.py", "best == best and not x[at] <= best", "x[at] >= best or x[at] != x[at]"),
+    ("ops/pooling.py", "is_largest & (is_largest.cumsum(2) == 1)", "is_largest"),
+    ("kernels/cpu/pooling.py", "unclaimed = where(claims, ZERO, unclaimed)", "pass"),
+)
+fault(
+    "windows-ignore-their-dilation",
+    ops("shifted_images"),
+    ("ops/windows.py", "np.arange(self.kernel[axis]) * self.dilation[axis]", "np.arange(self.kernel[axis])"),
 )
 
 # Ops: gradient rules, which every device shares.
@@ -332,7 +332,7 @@ fault(
     "probability-limit-off-by-one",
     ARITHMETIC,
     ("integer/ops/normalize.py", "RECIPROCAL_BITS - 15), Q15.qmax)", "RECIPROCAL_BITS - 15), Q15.qmax - 1)"),
-    ("kernels/integer_formulas.py", "2**15 - 1)", "2**15 - 2)"),
+    ("kernels/integer_formulas.py", "RECIPROCAL_BITS - 15), 2**15 - 1)", "RECIPROCAL_BITS - 15), 2**15 - 2)"),
 )
 fault(
     "shift-rounds-ties-down",
@@ -361,6 +361,30 @@ fault(
 )
 fault("first-cell-on-the-wrong-grid", CONVERT, ("integer/ops/lstm.py", "[grids[2] or cell, cell]", "[cell, cell]"))
 fault("divisor-loses-its-sign", CONVERT, ("integer/rules.py", "np.sign(divisor)", "np.ones_like(divisor)"))
+fault(
+    "gru-carries-too-little",
+    ARITHMETIC,
+    ("integer/ops/gru.py", "CARRIED_LIMIT = 2**30", "CARRIED_LIMIT = 2**15"),
+)
+fault(
+    "mean-counts-the-padding",
+    CONVERT,
+    (
+        "integer/rules.py",
+        'window.sizes(node[0].shape, node.attrs["counted"])',
+        "window.sizes(node[0].shape, window.padding)",
+    ),
+)
+fault(
+    "layout-keeps-the-old-axis",
+    "tests/integer/test_layout.py",
+    ("integer/layout.py", 'order.index(layer.constants["axis"])', 'layer.constants["axis"]'),
+)
+fault(
+    "masked-softmax-written-as-version-1",
+    "tests/integer/test_version_2.py",
+    ("integer/file.py", ' or "threshold" in layer.constants', ""),
+)
 
 # CPU kernels and the shared formulas, with the references left right.
 
@@ -401,7 +425,17 @@ fault(
 fault(
     "integer-padding-ignores-zero-point",
     ops("int_patches"),
-    ("kernels/cpu/images.py", "_patches, out.zero_point[0], x", "_patches, 0, x"),
+    ("kernels/cpu/integer/patches.py", "_patches, out.zero_point[0], x", "_patches, 0, x"),
+)
+fault(
+    "convolution-pads-with-code-zero",
+    ops("int_conv"),
+    ("kernels/cpu/integer/conv.py", "gather_rows, x, rows, zero,", "gather_rows, x, rows, 0,"),
+)
+fault(
+    "mask-hides-at-its-threshold",
+    ops("int_softmax"),
+    ("kernels/cpu/integer/normalize.py", "flags > highest_seen", "flags >= highest_seen"),
 )
 fault(
     "requantizer-ignores-relu",

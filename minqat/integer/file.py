@@ -30,7 +30,7 @@ _SETTINGS: dict[str, type] = {  # every other constant of a layer is an array
     "arguments": tuple,
 }
 _NEW_OPS = {"conv", "max_pool", "avg_pool", "gru", "divide", "take"}  # in version 2, as are all other functions
-_FIRST_FUNCTIONS = {"elu", "sigmoid", "tanh", "silu", "gelu", "abs", "exp", "log", "sqrt"}
+_FIRST_FUNCTIONS = {"relu", "elu", "sigmoid", "tanh", "silu", "gelu", "abs", "exp", "log", "sqrt"}
 
 
 def stored(name: str, array: Array) -> tuple[Array, int | None]:
@@ -188,7 +188,7 @@ def _network(header: Mapping[str, Any], tensors: Mapping[str, Array]) -> Network
             _typed(name, str, "input's name"),
             _typed(shape, list, "shape"),
             None if grid is None else _grid(grid),
-            *declared,
+            *[_typed(dtype, str, "input's dtype") for dtype in declared],
         )
         for name, shape, grid, *declared in header["inputs"]
     ]

@@ -38,7 +38,7 @@ class _Layout:
         self._batched = [graph.is_batched(tensor) for tensor in tensors]
         self._names, self._grids = zip(*network.values())
         self._codes: dict[int, Array] = {}  # of constants, which are added in the layout that each reader wants
-        self._made: dict[tuple[int, Order], int] = {}
+        self._made: dict[tuple[Any, ...], int] = {}  # the layers that the pass adds
         self._held = [_Held(index, self._plain(index)) for index in range(len(network.inputs))]
         self._new_shapes = self._shapes[: len(network.inputs)]
         self.layers: list[Layer] = []
@@ -54,31 +54,37 @@ class _Layout:
         self._new_shapes += shapes
         return len(self._new_shapes) - len(shapes)
 
-    def _helper(self, op: str, value: int, source: int | None, result: Shape, **constants: Any) -> int:
-        name = f"{self._names[value]}~{op}{len(self.layers)}"
-        inputs, grids = ((), (self._grids[value],)) if source is None else ((source,), ())
-        return self._add(Layer(op, name, inputs, grids, constants), result)
+    def _name(self, op: str, value: int) -> str:
+        return f"{self._names[value]}~{op}{len(self.layers)}"
+
+    def _constant(self, value: int, order: Order) -> int:
+        if (key := ("constant", value, order)) not in self._made:
+            shape, grid = self._shapes[value], self._grids[value]
+            codes = self._codes[value].reshape((1,) * (len(order) - len(shape)) + shape).transpose(order).copy()
+            layer = Layer("constant", self._name("constant", value), (), (grid,), {"codes": codes})
+            self._made[key] = self._add(layer, codes.shape)
+        return self._made[key]
+
+    def _moved(self, op: str, value: int, source: int, result: Shape, **setting: Shape) -> int:
+        """Several old values can lie in one source, and they share its moves."""
+        if (key := (op, source, *setting.values())) not in self._made:
+            self._made[key] = self._add(Layer(op, self._name(op, value), (source,), (), setting), result)
+        return self._made[key]
 
     def _reshaped(self, value: int, source: int, shape: Shape) -> int:
         is_right = self._new_shapes[source] == shape
-        return source if is_right else self._helper("reshape", value, source, shape, shape=(-1, *shape[1:]))
+        return source if is_right else self._moved("reshape", value, source, shape, shape=(-1, *shape[1:]))
 
     def _in_order(self, value: int, order: Order) -> int:
         """The new value that is an old one, transposed by `order`."""
-        if (value, order) not in self._made:
-            self._made[value, order] = self._rearranged(value, order)
-        return self._made[value, order]
-
-    def _rearranged(self, value: int, order: Order) -> int:
-        shape, (source, present) = self._shapes[value], self._held[value]
         if value in self._codes:
-            codes = self._codes[value].reshape((1,) * (len(order) - len(shape)) + shape).transpose(order)
-            return self._helper("constant", value, None, codes.shape, codes=codes.copy())
+            return self._constant(value, order)
+        shape, (source, present) = self._shapes[value], self._held[value]
         wanted = tuple(shape[axis] for axis in order)
         if _long_axes(shape, present) == _long_axes(shape, order):
             return self._reshaped(value, source, wanted)
         source = self._reshaped(value, source, tuple(shape[axis] for axis in present))
-        return self._helper("transpose", value, source, wanted, axes=tuple(map(present.index, order)))
+        return self._moved("transpose", value, source, wanted, axes=tuple(map(present.index, order)))
 
     def _place(self, layer: Layer, result: int) -> list[_Held]:
         shape, reads = self._shapes[result], [value for value in layer.inputs if value is not None]

@@ -21,6 +21,10 @@ def sigmoid(x: Array) -> Array:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
+def _elu(x: Array) -> Array:
+    return np.where(x > 0, x, np.expm1(np.minimum(x, 0)))
+
+
 def _gelu_gate(x: Array) -> Array:
     """The tanh form of the normal distribution function, written as a sigmoid."""
     return sigmoid(1.5957691216057308 * (x + 0.044715 * x**3))
@@ -57,7 +61,7 @@ Function = Callable[..., Array]
 # Each function of one value, beside its derivative.
 UNARY: dict[str, tuple[Function, Function]] = {
     "relu": (lambda x: np.maximum(x, 0), lambda x: x > 0),
-    "elu": (lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))), lambda x: np.exp(np.minimum(x, 0))),
+    "elu": (_elu, lambda x: np.exp(np.minimum(x, 0))),
     "sigmoid": (sigmoid, lambda x: sigmoid(x) * sigmoid(-x)),
     "tanh": (np.tanh, lambda x: 1 - np.tanh(x) ** 2),
     "silu": (lambda x: x * sigmoid(x), lambda x: sigmoid(x) * (1 + x * sigmoid(-x))),

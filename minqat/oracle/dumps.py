@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from minqat.core.errors import MinqatError, suggest
 from minqat.core.op import Array
 from minqat.integer.model import IntegerModel, load
+from minqat.integer.network import INDEX, Input
 from minqat.io.files import PathLike
 from minqat.io.safetensors import load_tensors, require_format, save_tensors
 from minqat.oracle.cases import generator
@@ -196,17 +197,32 @@ def dump(model: IntegerModel | PathLike, *inputs: ArrayLike, seed: int = 0) -> D
         name: Source(*makers[index], grid.as_dict() if grid else None, index in network.outputs)
         for index, (name, grid) in enumerate(network.values())
     }
-    return Dump({each.name: np.array(array, each.dtype) for each, array in zip(model.inputs, inputs)}, tensors, sources)
+    return Dump({each.name: _as_given(each, array) for each, array in zip(model.inputs, inputs)}, tensors, sources)
+
+
+def _as_given(spec: Input, given: ArrayLike) -> Array:
+    """In the input's dtype, unless that would change the values, which must still give the dump's codes."""
+    plain = np.array(given, INDEX if spec.grid is None else np.float32)
+    declared = _nearest(plain, spec.dtype)
+    return declared if np.array_equal(declared, plain) else plain
+
+
+def _nearest(values: Array, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return values.astype(dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**62))
+    return np.clip(np.rint(values, dtype=np.float64), low, high).astype(dtype)
 
 
 def _samples(model: IntegerModel, seed: int) -> list[Array]:
-    """The first two samples lie at the lowest and the highest codes."""
+    """The first two samples lie at the lowest and the highest codes that the inputs' dtypes reach."""
     rng, limits, samples = generator(seed), model.network.index_limits(), []
     for index, each in enumerate(model.inputs):
         low, high = (each.grid.qmin, each.grid.qmax) if each.grid else (0, limits[index] - 1)
         codes = rng.integers(low, high, (_SAMPLES, *each.shape), endpoint=True)
         codes[0], codes[1] = low, high
-        samples.append(each.grid.dequantize(codes) if each.grid else codes)
+        samples.append(_nearest(each.grid.dequantize(codes) if each.grid else codes, each.dtype))
     return samples
 
 

@@ -23,7 +23,7 @@ from tests.support.exporting import (
     tool,
     with_every_value_as_output,
 )
-from tests.support.model_files import EXPECTED, MODEL
+from tests.support.model_files import EXPECTED, MODEL, MODEL_2
 from tests.support.random_models import BLOCKS, calibrated_chain, calibrated_chains
 from tests.support.sample_networks import NEW_OPS, side_by_side
 
@@ -104,8 +104,9 @@ def test_the_workspace_is_known_ahead_and_holds_no_windows(model, tmp_path):
         assert mq.export.c.workspace_bytes(deployed) == mq.export.to_c(deployed, tmp_path).workspace_bytes
 
 
-def test_version_1_under_sanitizers(tmp_path):
-    assert_selftest_passes(with_every_value_as_output(mq.load(MODEL, "numpy")), tmp_path, *SANITIZERS)
+@pytest.mark.parametrize("path", [MODEL, MODEL_2], ids=["version 1", "version 2"])
+def test_each_version_under_sanitizers(path, tmp_path):
+    assert_selftest_passes(with_every_value_as_output(mq.load(path, "numpy")), tmp_path, *SANITIZERS)
 
 
 @pytest.mark.slow
@@ -142,9 +143,10 @@ def test_random_models_on_32_bit_arm(tmp_path_factory, case):
 
 
 @pytest.mark.slow
-def test_the_network_needs_no_float_no_heap_and_no_writable_global(tmp_path):
+@pytest.mark.parametrize("path", [MODEL, MODEL_2], ids=["version 1", "version 2"])
+def test_the_network_needs_no_float_no_heap_and_no_writable_global(path, tmp_path):
     """This target has no floating-point instructions, so any float would show as a call into the compiler's library."""
-    mq.export.to_c(mq.load(MODEL, "numpy"), tmp_path)
+    mq.export.to_c(mq.load(path, "numpy"), tmp_path)
     subprocess.run([tool("arm-linux-gnueabi-gcc"), "-c", "-fno-pic", "model.c"], cwd=tmp_path, check=True)
     listing = subprocess.check_output([tool("arm-linux-gnueabi-nm"), tmp_path / "model.o"], text=True)
     symbols = [line.split()[-2:] for line in listing.splitlines()]

@@ -72,12 +72,19 @@ EXACT_PRODUCTS = {"session.qdq_matmulnbits_accuracy_level": "1"}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", NEW_OPS)
-def test_the_samples_of_an_op_are_within_a_step_in_onnx_runtime(op, tmp_path):
-    """ONNX divides by the real scales, so a division whose multiplier was made up is left out."""
-    model, inputs = side_by_side(op, lambda sample: op != "divide" or sample.attrs["shift"].all())
+def test_the_samples_of_an_op_in_onnx_runtime(op, tmp_path):
+    """ONNX works from the scales, so a sample whose multiplier is not the one that they give is left out."""
+
+    def follows_its_scales(sample):
+        is_made_up = op == "divide" and not sample.attrs["shift"].all()
+        return not is_made_up and sample.attrs["grids"][0].scale[0] > 2**-25
+
+    model, inputs = side_by_side(op, follows_its_scales)
+    # One step of Q3.12 into a GRU's tanh is 8 of these hidden states', and its error carries on along the sequence.
+    steps = {"max_pool": 0, "take": 0, "gru": 32}.get(op, 1)
     results = zip(run(exported(model, tmp_path), inputs, EXACT_PRODUCTS), model(*inputs), strict=True)
     for layer, (found, expected) in zip(model.network.layers[-len(model.network.outputs) :], results):
-        print(op, layer.name, np.rint(np.abs(found - expected) / layer.grids[0].scale[0]).max())
+        assert np.rint(np.abs(found - expected) / layer.grids[0].scale[0]).max() <= steps, layer.name
 
 
 @pytest.mark.parametrize("name", layers.MODELS)

@@ -46,11 +46,55 @@ def test_softmax_to_the_bit():
     for sample in samples("int_softmax"):
         multiplier, shift = int(sample.attrs["score_multiplier"]), int(sample.attrs["score_shift"])
         table, expected = sample.attrs["exp_table"][0].tolist(), []
-        for scores in sample.inputs[0].tolist():
+        x = sample.inputs[0].astype(int)
+        for mask in sample.inputs[1:]:
+            x = np.where(abs(mask - sample.attrs["grids"][1].zero_point) > sample.attrs["threshold"], -(2**30), x)
+        for scores in x.reshape(-1, x.shape[-1]).tolist():
             exponents = [nearest((max(scores) - score) * multiplier, shift) for score in scores]
             powers = [between(table, exponent % 2**16, 8) >> min(exponent >> 16, 31) for exponent in exponents]
             expected.append([min(nearest(power * (2**55 // sum(powers)), 40), 32767) for power in powers])
-        assert_every_device_gives("int_softmax", sample, expected)
+        assert_every_device_gives("int_softmax", sample, np.reshape(expected, x.shape))
+
+
+def place(steps, grid, group=0):
+    zero = int(grid.zero_point[group % grid.groups])
+    return min(max(steps + zero, zero if grid.rectified else grid.qmin), grid.qmax)
+
+
+def test_division_to_the_bit():
+    for sample in samples("int_divide"):
+        attrs = sample.attrs
+        a, b = np.broadcast_arrays(*[grid.centred(x) for grid, x in zip(attrs["grids"], sample.inputs)])
+        expected = np.empty_like(a)
+        for at in np.ndindex(a.shape):
+            group = at[-2] if len(attrs["shift"]) > 1 else 0
+            quotient = math.trunc(Fraction(int(a[at] * attrs["multiplier"][group]), int(b[at]) or 1))
+            expected[at] = place(nearest(quotient, int(attrs["shift"][group])), attrs["out"], group)
+        assert_every_device_gives("int_divide", sample, expected)
+
+
+def test_the_gru_to_the_bit():
+    def squash(table, steps):
+        spacing = next(s for s in range(9) if len(table[0]) == (65535 >> s) + 1 + (s > 0))
+        return between(table[0], min(max(steps, -32768), 32767) + 32768, spacing)
+
+    for sample in samples("int_gru"):
+        (x, first), grids, out = sample.inputs, sample.attrs["grids"], sample.attrs["out"]
+        attrs = {name: value.tolist() for name, value in sample.attrs.items() if isinstance(value, np.ndarray)}
+        (from_input, *kept, from_candidate), (gate, hidden) = attrs["multiplier"], attrs["shift"]
+        weight = (attrs["weight"] - np.reshape(attrs.get("weight_zero", 0), (-1, 1))).tolist()
+        width, expected = len(attrs["bias"]), np.empty((*x.shape[:2], x.shape[2] // 3), int)
+        for b, t in np.ndindex(x.shape[:2]):
+            h = out.centred(expected[b, t - 1]) if t else [0] * width if first is None else grids[1].centred(first[b])
+            p = [code * from_input for code in grids[0].centred(x[b, t]).tolist()]
+            q = [int(np.dot(h, row)) * factor for row, factor in zip(weight, attrs["recurrent_multiplier"][t > 0])]
+            for i, j in enumerate(range(2 * width, 3 * width)):
+                reset, update = (squash(attrs["sigmoid_table"], nearest(p[k] + q[k], gate)) for k in (i, width + i))
+                carried = min(max(nearest(q[j], gate) + attrs["bias"][i], -(2**30)), 2**30)
+                candidate = squash(attrs["tanh_table"], nearest(p[j], gate) + nearest(reset * carried, 15))
+                total = update * int(h[i]) * kept[t > 0] + (32768 - update) * candidate * from_candidate
+                expected[b, t, i] = place(nearest(total, hidden), out)
+        assert_every_device_gives("int_gru", sample, expected)
 
 
 def test_layer_norm_to_the_bit():

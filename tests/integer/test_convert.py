@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,7 @@ from minqat.integer.network import MOVES
 from minqat.integer.ops.elementwise import look_up
 from minqat.integer.rules import RULES
 from minqat.ops.elementwise import UNARY
-from tests.support import images
+from tests.support import images, layers
 from tests.support.models import TFT_INPUTS, calibrated, random_inputs, small_tft
 from tests.support.random_models import BLOCKS, calibrated_chain, calibrated_chains
 
@@ -40,7 +41,7 @@ def q15_budgets(network):
 
 
 def assert_follows_simulation(prepared, inputs):
-    sites = [site for site in audit(prepared, inputs) if ".lstm." not in f".{site.name}"]
+    sites = [site for site in audit(prepared, inputs) if not re.search(r"\b(lstm|gru)\.(hidden|cell)$", site.name)]
     assert sites
     budgets = q15_budgets(mq.convert(prepared).network)
     for site in sites:  # docs/integer-arithmetic.md derives the budgets
@@ -53,9 +54,9 @@ def assert_same_bits(model, inputs, path):
     for other in (mq.load(path, "numpy"), mq.load(path, threads=1), mq.load(path, threads=2)):
         for name, codes in other.trace(*inputs).items():
             np.testing.assert_array_equal(codes, expected[name], name, strict=True)
-    whole = model.to("numpy")(*inputs)
+    whole = layers.results_of(model.to("numpy"), inputs)
     for batch in (1, 5):
-        np.testing.assert_array_equal(other(*[x[:batch] for x in inputs]), whole[:batch])
+        np.testing.assert_equal(layers.results_of(other, [x[:batch] for x in inputs]), tuple(y[:batch] for y in whole))
 
 
 @pytest.mark.parametrize(("inputs", "bits"), list(zip(TFT_INPUTS, [(8, 8), (2, 8), (4, 4)])))
@@ -99,6 +100,31 @@ def test_image_models(name, recipe, tmp_path):
     prepared, inputs = images.calibrated(name, recipe), [1.5 * images.IMAGES]
     assert_follows_simulation(prepared, inputs)
     assert_same_bits(mq.convert(prepared), inputs, tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", layers.MODELS)
+@pytest.mark.parametrize(
+    "recipe", ["w8a8", *(pytest.param(r, marks=pytest.mark.slow) for r in ("w4a16", "by channel"))]
+)
+def test_each_kind_of_layer(name, recipe, tmp_path):
+    deployed, inputs = layers.converted(name, recipe)
+    rows = layers.SEEN.any(1) if name == "masks" else slice(None)  # a mean of no steps is 0 / 0 in the simulation
+    assert_follows_simulation(layers.calibrated(name, recipe)[0], [x[rows] for x in inputs])
+    assert_same_bits(deployed, inputs, tmp_path / "model")
+
+
+@pytest.mark.parametrize("bits", [4, 8, 16])
+def test_one_gru_step_from_the_same_state(bits):
+    mq.manual_seed(0)
+    rng, model = np.random.default_rng(0), layers.Model(lambda x, hidden, gru: gru(x, hidden)[0], nn.GRU(5, 19))
+    inputs = [rng.normal(0, s, (500, *shape)).astype("f") for s, shape in ((3, (1, 5)), (0.4, (19,)))]
+    prepared = mq.prepare(model, inputs, mq.Recipe(activation_bits=bits))
+    mq.calibrate(prepared, [inputs])
+    (hidden,) = (site for site in audit(prepared, inputs) if site.name.endswith("gru.hidden"))
+    # The budget of docs/integer-arithmetic.md, in steps of Q0.15.
+    gru, state = model.parts[0], np.abs(inputs[1]).max()
+    carried = np.abs(inputs[1] @ gru.weight.numpy()[-19:].T + gru.bias.numpy()).max()
+    assert hidden.gap <= 1 + (24 + 3 * (carried + state)) / (hidden.grid.scale[0] * 2**15) < 32
 
 
 @pytest.mark.parametrize("bits", [4, 8, 16])
@@ -186,7 +212,6 @@ class Function(nn.Module):
 @pytest.mark.parametrize(
     ("function", "recipe", "message"),
     [
-        (lambda x: x / (abs(x) + 1), {}, "Cannot convert divide: Only division by one constant"),
         (lambda x: x - x.sum(0), {}, "Cannot convert sum: It sums over the batch"),
         (nn.tanh, {"overrides": {"first": {"enabled": False}}}, "first.linear.*not quantized"),
     ],

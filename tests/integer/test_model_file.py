@@ -29,6 +29,7 @@ from tests.support.model_files import (
     GRIDS,
     INPUTS,
     MODEL,
+    MODEL_2,
     NAME,
     OP,
     READS,
@@ -59,7 +60,10 @@ def test_version_1_gives_its_recorded_bits(device):
 def test_the_fixture_is_untouched_and_has_all_of_version_1(model):
     assert hashlib.sha256(MODEL.read_bytes()).hexdigest()[:16] == "30e6dd83d96bbb1f"
     ops = {name.removeprefix("int_") for name in OPS if name.startswith("int_")} | MOVES | {"constant"}
-    assert {layer.op for layer in model.network.layers} == ops, "A new op needs a new version, with its own fixture."
+    in_version_2 = {"conv", "max_pool", "avg_pool", "gru", "divide", "take"}
+    assert in_version_2 <= {layer.op for layer in mq.load(MODEL_2, "numpy").network.layers}
+    held = {layer.op for layer in model.network.layers}
+    assert held == ops - in_version_2, "A new op needs a new version, with its own fixture."
     weights = [layer.constants["weight"] for layer in model.network.layers if "weight" in layer.constants]
     assert set(map(file.signed_bits, weights)) == {2, 3, 4, 8, 16}
 

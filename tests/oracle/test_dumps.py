@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import minqat as mq
+from tests.support.model_files import INPUTS_2, MODEL_2
 
 X = np.random.default_rng(0).standard_normal((5, 6)).astype(np.float32)
 OURS, THEIRS = "ours.safetensors", "theirs.safetensors"
@@ -99,6 +101,25 @@ def test_seeded_inputs_reach_the_ends_of_grids_and_keep_to_the_categories():
     assert [source.op for name, source in dump.sources.items() if name.endswith(".cell")] == ["lstm"]
     assert mq.oracle.dump(model, *dump.inputs.values()).compare(dump.tensors)
     assert not mq.oracle.dump(model, seed=1).compare(dump.tensors)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("float32", "int64"), ("uint8", "bool"), ("float16", "uint8"), ("int64", "float32")]
+)
+def test_a_dump_of_version_2_has_inputs_that_give_its_codes(run, dtypes):
+    network = mq.load(MODEL_2, "numpy").network
+    inputs = tuple(dataclasses.replace(each, declared=dtype) for each, dtype in zip(network.inputs, dtypes))
+    model = mq.IntegerModel(dataclasses.replace(network, inputs=inputs), {}, "numpy")
+    model.save("model.safetensors")
+    run("vectors", "model", "--model", "model.safetensors", "-o", OURS)
+    run("vectors", "model", "--model", "model.safetensors", "--inputs", OURS, "-o", THEIRS)
+    assert "All 36 tensors" in run("check", THEIRS, "--against", OURS)
+    assert tuple(each.dtype.name for each in mq.oracle.Dump.load(OURS).inputs.values()) == dtypes
+
+    dump = mq.oracle.dump(model, *INPUTS_2)  # with fractions, which some of these dtypes do not hold
+    assert dump.compare(model.trace(*dump.inputs.values()))
+    wrong = dump.compare(dump.tensors | {"average.sum": dump.tensors["average.sum"] + 1}).first
+    assert (wrong.layer, wrong.op) == ("average.sum", "avg_pool")
 
 
 def test_the_commands(run, model, dump):

@@ -84,6 +84,15 @@ def test_the_integer_model_gives_every_code_of_its_dump(device):
     assert verdict.passed and not verdict.absent and len(verdict.agreeing) > 30
 
 
+@pytest.mark.parametrize("device", ["numpy", "cpu"])
+def test_a_model_that_is_converted_now_traces_the_patches_that_it_had(device):
+    dump, model = mq.oracle.Dump.load(FOLDER / "dump.safetensors"), prepared("observed").eval()
+    model.load_state(FOLDER / "observed.safetensors")
+    traced = mq.convert(model).to(device).trace(*dump.inputs.values())
+    for name in ("conv.patches", "largest.patches", "depthwise.patches", "average.patches", "conv.linear"):
+        np.testing.assert_array_equal(traced[name], dump.tensors[name], name, strict=True)
+
+
 def test_a_dump_names_the_layer_at_fault():
     dump = mq.oracle.Dump.load(FOLDER / "dump.safetensors")
     assert (

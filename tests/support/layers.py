@@ -118,13 +118,18 @@ RECIPES = {
 
 
 @functools.cache
-def converted(name, recipe="w8a8"):
-    """The integer model on `numpy`, and inputs for it, some of which lie beyond what it was calibrated on."""
+def calibrated(name, recipe):
+    """The prepared model on `numpy`, and inputs for it, some of which lie beyond what it was calibrated on."""
     mq.manual_seed(0)
     model, inputs = MODELS[name]()
     prepared = mq.prepare(model.to("numpy").eval(), tuple(inputs), RECIPES[recipe])
     mq.calibrate(prepared, [tuple(inputs)])
-    return mq.convert(prepared), [np.concatenate([inputs[0][:1] * 9, inputs[0][1:]]), *inputs[1:]]
+    return prepared, [np.concatenate([inputs[0][:1] * 9, inputs[0][1:]]), *inputs[1:]]
+
+
+def converted(name, recipe="w8a8"):
+    prepared, inputs = calibrated(name, recipe)
+    return mq.convert(prepared), inputs
 
 
 def results_of(model, inputs):

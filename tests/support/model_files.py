@@ -1,4 +1,4 @@
-"""The model file that is kept for good, and ways to alter it with its checksum made right again."""
+"""The model files that are kept for good, and ways to alter one with its checksum made right again."""
 
 import json
 
@@ -12,12 +12,15 @@ FIXTURE = FIXTURES / "format_1"
 MODEL, TABLE = FIXTURE / "model.safetensors", FIXTURE / "table.csv"
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text("utf-8"))
 INPUTS = [np.array(each) for each in EXPECTED["inputs"].values()]
+MODEL_2 = FIXTURES / "format_2" / "model.safetensors"
+EXPECTED_2 = json.loads(MODEL_2.with_name("expected.json").read_text("utf-8"))
+INPUTS_2 = [np.array(each) for each in EXPECTED_2["inputs"].values()]
 OP, NAME, READS, GRIDS, ARRAYS, SETTINGS = range(6)  # the fields of a layer
 
 
-def altered(path, change):
+def altered(path, change, source=MODEL):
     """`change(header, tensors)` edits them in place."""
-    tensors, header = load_tensors(MODEL)
+    tensors, header = load_tensors(source)
     change(header, tensors)
     path.write_bytes(checked_bytes(tensors, header))
     return path

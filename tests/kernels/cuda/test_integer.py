@@ -6,6 +6,8 @@ from hypothesis import given, settings
 
 import minqat as mq
 from minqat.forecast.tables.synthetic import COLUMNS, synthetic_sales
+from tests.support import layers
+from tests.support.model_files import INPUTS_2, MODEL_2
 from tests.support.models import TFT_INPUTS, calibrated, random_inputs, small_tft
 from tests.support.random_models import calibrated_chains
 
@@ -33,6 +35,19 @@ def test_a_forecast_has_the_references_bits(inputs, bits, tmp_path):
 @given(calibrated_chains)
 def test_random_models(case):
     assert_same_codes(mq.convert(case[0]), case[1])
+
+
+@pytest.mark.parametrize("name", layers.MODELS)
+@pytest.mark.parametrize("recipe", layers.RECIPES)
+def test_each_kind_of_layer(name, recipe):
+    model, inputs = layers.converted(name, recipe)
+    inputs = [x[:7] for x in inputs]
+    assert_same_codes(model, inputs)
+    np.testing.assert_equal(model.to("cuda")(*inputs), model(*inputs))
+
+
+def test_version_2():
+    assert_same_codes(mq.load(MODEL_2), INPUTS_2)
 
 
 def test_the_whole_job_runs_on_the_gpu_and_its_files_serve_the_host(tmp_path):

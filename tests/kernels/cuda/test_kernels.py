@@ -14,6 +14,7 @@ from tests.support.records import GPU_OPS, assert_matches_reference
 from tests.support.samples.common import Sample, normal, sample_grid
 from tests.support.samples.integer.common import random_codes, random_grid
 from tests.support.samples.integer.dense import random_weight
+from tests.support.samples.integer.gru import gru_sample
 
 pytestmark = pytest.mark.slow
 ON = np.array(1, np.float32)
@@ -88,6 +89,15 @@ def embedding(rng, count, sizes, width):
     yield "embedding_backward", Sample(eighths(rng, count, len(sizes), width), indices, sizes=sizes)
 
 
+def grus(rng, width):
+    inputs = normal(rng, 2, 3, 3 * width), normal(rng, 2, width), normal(rng, 3 * width, width) / width**0.5
+    weights, grids = (inputs[2], normal(rng, width)), [None] * 3
+    hiddens, *saved = OPS["gru"].reference(*inputs[:2], *weights, *grids)
+    yield "gru", Sample(*inputs[:2], *weights, *grids)
+    yield "gru_backward", Sample(normal(rng, *hiddens.shape), inputs[0], hiddens, *weights, *saved, *grids)
+    yield "int_gru", gru_sample(rng, 2, 3, width, 8, True)
+
+
 def integer_linear(rng, count, inputs, outputs, groups, source):
     """With the largest products too, in which a wrong sign or an overflow would show."""
     weight, out = random_weight(rng, 8, *groups, outputs, inputs), random_grid(rng, 8, 20, math.prod(groups))
@@ -120,6 +130,7 @@ LARGER = {
     "an LSTM in shared memory": (lstm, 3, 9, 32),
     "an LSTM beyond shared memory": (lstm, 2, 3, 161),
     "an LSTM wider than a block": (lstm, 1, 2, 523),
+    "a GRU wider than a block": (grus, 261),
     "long attention": (attention, 4, 40, 24, 301),
     "wide rows": (rows, 41, 1_003),
     "many rows": (rows, 1_031, 32),
@@ -138,6 +149,12 @@ def test_larger_sizes_match_reference(gpu, case):
     make, *sizes = LARGER[case]
     for name, sample in make(np.random.default_rng(0), *sizes):
         check(gpu, name, [sample])
+
+
+@pytest.mark.parametrize("name", ["conv", "grouped_conv", "conv_backward_input", "conv_backward_weight", "int_conv"])
+def test_a_convolution_that_takes_a_sample_at_a_time(gpu, name, monkeypatch):
+    monkeypatch.setattr("minqat.kernels.cuda.conv._CHUNK_VALUES", 1)
+    assert_matches_reference(gpu, name)
 
 
 def test_only_large_products_go_to_cublas_and_ours_gives_the_same(gpu, emulated, monkeypatch):
