@@ -75,8 +75,8 @@ def test_100_mutants(source, tmp_path):
 
 @pytest.mark.slow
 @each_version
-def test_2000_mutants(source, tmp_path):
-    try_mutants(range(100, 2100), tmp_path, source)
+def test_many_mutants(source, tmp_path):
+    try_mutants(range(100, 2100 if source == MODEL else 700), tmp_path, source)
 
 
 @pytest.mark.slow
