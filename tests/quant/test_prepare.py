@@ -62,6 +62,8 @@ CHANGES = {
     "update_every": (2, {}),
     "freeze_after": (0, {}),
     "headroom": (2.0, {}),
+    "wide_headroom": (2.0, {}),
+    "simplify": (True, {"model": nn.Sequential(mlp(), lambda x: x * nn.sigmoid(x))}),
     "min_reach": (50.0, {}),
     "ema_decay": (0.5, {}),
     "percentile": (90, {"observer": "percentile"}),
