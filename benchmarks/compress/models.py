@@ -146,8 +146,43 @@ class Writer:
         model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
         self.export("vit", model, *self.photographs(0.5, 0.5))
 
+    # Models of other kinds, which played no part in choosing what `compress` does.
+
+    def distilgpt2(self):
+        name = "distilbert/distilgpt2"
+        calibration, test, _ = self.reviews(name, 16)
+        test = {key: values[:200] for key, values in test.items()}
+        following = np.where(test["attention_mask"][:, 1:], test["input_ids"][:, 1:], -1)
+        labels = np.pad(following, [(0, 0), (0, 1)], constant_values=-1)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        self.export("distilgpt2", model, calibration, test | {"labels": labels}, use_cache=False)
+
+    def reranker(self):
+        name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+        with (self.data / "stsb-en-test.csv").open() as file:
+            pairs = [row[:2] for row in csv.reader(file)]
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+        self.export("reranker", model, self.tokens(name, pairs[::10][:SAMPLES]), self.tokens(name, pairs[1::5]), True)
+
+    def resnet50(self):
+        calibration, test = self.photographs(*IMAGENET)
+        model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+        self.export("resnet50", model, calibration, {key: values[::2] for key, values in test.items()}, True)
+
+    def dinov2(self):
+        calibration, test = self.photographs(*IMAGENET)
+        model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+        self.export("dinov2", model, calibration, {"pixel_values": test["pixel_values"][::9]})
+
+    def t5_encoder(self):
+        name = "google-t5/t5-small"
+        calibration, test, _ = self.reviews(name, 32)
+        model = transformers.T5EncoderModel.from_pretrained(name)
+        self.export("t5_encoder", model, calibration, {key: values[:200] for key, values in test.items()})
+
 
 MODELS = ["resnet8", "kws", "resnet18", "distilbert", "minilm", "vit"]
+MODELS += ["distilgpt2", "reranker", "resnet50", "dinov2", "t5_encoder"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

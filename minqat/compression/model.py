@@ -69,7 +69,7 @@ def _recipe(weight_bits: int, activation_bits: int, overrides: Mapping[str, Any]
         weight_learned=weight_bits < 8,
         activation_bits=activation_bits,
         activation_learned=activation_bits < 8 and trains,
-        observer=os.environ.get("OBS", "mse"),
+        observer="mse",
         wide_headroom=2.0,
         simplify=True,
         overrides=dict(overrides),
