@@ -53,6 +53,7 @@ def models(keras):
         "transformer": (SIGNAL, transformer),
         "embedding": ((9,), chain(L.Embedding(20, 6), L.GlobalAveragePooling1D(), L.Dense(2))),
         "lstm": (SIGNAL, chain(L.Bidirectional(L.LSTM(4, return_sequences=True)), L.LSTM(3))),
+        "masked": ((9,), chain(L.Embedding(20, 6, mask_zero=True), L.GlobalAveragePooling1D())),
         "gru": (SIGNAL, chain(L.GRU(4))),
         "unrolled": (SIGNAL, chain(L.LSTM(4, unroll=True, return_sequences=True), L.GRU(3, unroll=True))),
         "mobilenet v3": ((32, 32, 3), keras.applications.MobileNetV3Small((32, 32, 3), weights=None, classes=5)),
@@ -70,7 +71,7 @@ def write(folder):
         port = keras.Input(shape, batch_size=1 if name in ("lstm", "gru") else None)
         model = keras.Model(port, function(port))
         model.set_weights([w + rng.uniform(0, 0.2, w.shape) * (w.ndim == 1) for w in model.get_weights()])
-        x = np.float32(rng.integers(0, 20, (12, *shape)) if name == "embedding" else rng.normal(size=(12, *shape)))
+        x = np.float32(rng.integers(0, 20, (12, *shape)) if shape == (9,) else rng.normal(size=(12, *shape)))
         np.save(folder / f"{name}.npy", x)
         for form in ("float", "int8", "float16", "onnx"):
             try:

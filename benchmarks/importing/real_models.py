@@ -6,10 +6,13 @@ FOLDER is what benchmarks.compress.models writes. TINY holds NAME_float.tflite a
 """
 
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+from ai_edge_litert.tools import flatbuffer_utils
+from tflite import TensorType
 
 import minqat as mq
 from benchmarks.importing.comparing import largest_error, litert, peer
@@ -27,13 +30,27 @@ def inputs_for(name, folder, model):
     return [np.float32(rng.uniform(0, 1, shape) if name == "vww" else rng.normal(-20, 10, shape))], None
 
 
+def with_float_weights(path, folder):
+    """Given int8 weights, LiteRT rounds each layer's float input to 8 bits too. This copy spares it that."""
+    model = flatbuffer_utils.read_model(str(path))
+    for tensor in model.subgraphs[0].tensors:
+        buffer, grid = model.buffers[tensor.buffer], tensor.quantization
+        if tensor.type == TensorType.INT8:
+            codes = np.frombuffer(bytes(buffer.data), np.int8).reshape(tensor.shape)
+            values = (codes.swapaxes(grid.quantizedDimension, -1) * grid.scale).swapaxes(grid.quantizedDimension, -1)
+            buffer.data, tensor.type, tensor.quantization = values.astype("<f4").tobytes(), TensorType.FLOAT32, None
+    flatbuffer_utils.write_model(model, str(folder / path.name))
+    return folder / path.name
+
+
 def in_float(folder, tiny):
     print("| Model | Import, s | Largest difference, of the largest value |\n|---|--:|--:|")
     for path in [*sorted(tiny.glob("*_float.tflite")), *sorted(folder.glob("*.onnx"))]:
         started, model = time.perf_counter(), mq.import_model(path)
         seconds = time.perf_counter() - started
         inputs = [x[:8].copy() for x in inputs_for(path.stem.removesuffix("_float"), folder, model)[0]]
-        with mq.no_grad():
+        with mq.no_grad(), tempfile.TemporaryDirectory() as temporary:
+            path = with_float_weights(path, Path(temporary)) if path.suffix == ".tflite" else path
             print(f"| {path.name} | {seconds:.2f} | {largest_error(model(*inputs), peer(path, inputs)):.1e} |")
 
 

@@ -65,6 +65,11 @@ def masked_attention(embedding, ids, mask):
     return (x @ x.transpose(1, 2) / 8).masked_fill(mask[:, None] == 0, -torch.inf).softmax(-1) @ x
 
 
+def assigned(x, y):
+    y[:, 1:3] = x[:, :2].sigmoid()
+    return y
+
+
 def models():
     """By name, a model and its inputs: a shape, or "ids" or "mask"."""
     activations = "ReLU ReLU6 LeakyReLU PReLU ELU SELU CELU GELU SiLU Mish Sigmoid Tanh Hardtanh Hardswish Hardsigmoid"
@@ -145,10 +150,11 @@ def models():
             beside(torch.mul, nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(4, 4, 1), nn.Hardsigmoid())), IMAGE
         ),
         "chunk and stack": (beside(lambda x, y: torch.stack([*x.chunk(2, 1), y[:, ::2]], 2), nn.Linear(8, 8)), TOKENS),
+        "slice assignment": (beside(assigned, nn.Linear(8, 8)), TOKENS),
         "einsum": (beside(lambda x, y: torch.einsum("bid,bjd->bij", x, y), nn.Linear(8, 8)), TOKENS),
         "variance": (beside(lambda x, y: x / (1 + y.std(1, keepdim=True)), nn.Linear(8, 8)), TOKENS),
         "Conv3d": (nn.Sequential(nn.Conv3d(2, 4, 3, (2, 1, 1), 1, groups=2), nn.MaxPool3d(2)), (2, 7, 5, 6)),
-        "Threshold": after_linear(nn.Threshold(0.1, 0.1), nn.Softshrink(0.2)),
+        "Threshold": after_linear(nn.Threshold(0, 0), nn.Softshrink(0.2)),
         "frames": (
             Using(lambda conv, x: conv(x.reshape(-1, 1, 9, 8)).reshape(x.shape[0], 4, -1), nn.Conv2d(1, 2, 3)), IMAGE
         ),

@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
@@ -17,27 +16,12 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array
-from minqat.importers.foreign import MAX_NODES, Body, ForeignGraph, ForeignNode, Names, Port, Quantization, blaming
+from minqat.importers.foreign import MAX_NODES, Body, ForeignGraph, ForeignNode, Names, Port, blaming
+from minqat.importers.onnx_codes import note_quantization
 from minqat.ops.common import require
 
 OLDEST_OPSET = 7  # the first that broadcasts as NumPy does
 _MAX_DEPTH = 32
-# Where an op on codes has them, with their scale and zero point. -1 is its output.
-_BINARY = (0, 1, 2), (3, 4, 5), (-1, 6, 7)
-_UNARY = (0, 1, 2), (-1, 3, 4)
-CODES: dict[str, tuple[tuple[int, int, int], ...]] = {
-    "QuantizeLinear": ((-1, 1, 2),),
-    "DequantizeLinear": ((0, 1, 2),),
-    "QLinearConv": _BINARY,
-    "QLinearMatMul": _BINARY,
-    "com.microsoft.QLinearAdd": _BINARY,
-    "com.microsoft.QLinearMul": _BINARY,
-    "com.microsoft.QLinearGlobalAveragePool": _UNARY,
-    "com.microsoft.QLinearSigmoid": _UNARY,
-    "com.microsoft.QGemm": ((0, 1, 2), (3, 4, 5), (-1, 7, 8)),
-}
-# These mean the same on codes as on the values that the codes stand for.
-_KEEP_CODES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "MaxPool", "Slice", "Gather"}
 _ALSO_STANDARD = {"QuantizeLinear", "DequantizeLinear", "Gelu"}  # in ONNX Runtime's domain
 
 
@@ -50,7 +34,7 @@ def read_onnx(path: Path) -> ForeignGraph:
     require(model.graph.output, "It is neither an ONNX nor a TFLite model, or it is cut short or damaged.")
     graph = _Reader(model, path).graph
     graph.check()
-    _note_quantization(graph)
+    note_quantization(graph)
     return graph
 
 
@@ -126,8 +110,8 @@ class _Reader:
             node.attrs.update(axis=node.attrs.get("axis", 1), flattens=True)
         if node.op == "Split":
             node.attrs.setdefault("num_outputs", len(node.outputs))
-        if node.op == "Cast":
-            node.attrs["to"] = helper.tensor_dtype_to_np_dtype(node.attrs["to"]).name
+        for name in node.attrs.keys() & {"to", "output_dtype"}:
+            node.attrs[name] = helper.tensor_dtype_to_np_dtype(node.attrs[name] or TensorProto.UINT8).name
         if node.op == "Resize" and self._opset < 11:
             return dataclasses.replace(node, op="Upsample")
         return node
@@ -188,48 +172,3 @@ def _name_of(node: NodeProto) -> str:
     if len(scopes) > 2:
         return f"{scopes[-2]}/{node.op_type}"
     return str(node.name or next(iter(node.output), node.op_type))
-
-
-def _note_quantization(graph: ForeignGraph) -> None:
-    """ONNX gives a grid to the nodes that make and read codes. Here it goes to the tensor, as in TFLite."""
-    for index, node in enumerate(graph.nodes):
-        with blaming(node):
-            for codes, scale, zero_point in CODES.get(node.op, ()):
-                name = node.outputs[0] if codes < 0 else node.inputs[codes]
-                grid = _grid(graph, node, name, [*node.inputs, "", ""][scale:][: 1 + zero_point - scale])
-                if graph.quantization.setdefault(name, grid).key != grid.key:
-                    require(name in graph.constants, "It reads codes with another scale than they were made with.")
-                    twin = f"{name}/{index}"  # equal codes, such as biases of zero, may be stored once
-                    graph.constants[twin], graph.quantization[twin] = graph.constants[name], grid
-                    inputs = (*node.inputs[:codes], twin, *node.inputs[codes + 1 :])
-                    graph.nodes[index] = node = dataclasses.replace(node, inputs=inputs)
-            if node.op in _KEEP_CODES and node.inputs[0] in graph.quantization:
-                grid = graph.quantization[node.inputs[0]]
-                require(grid.scale.size == 1, "It moves codes that have a scale for each channel.")
-                graph.quantization[node.outputs[0]] = grid
-    for node in graph.nodes:
-        if node.op not in CODES and node.op != "Shape":
-            reads = any(name in graph.quantization for name in node.inputs)
-            makes = any(name in graph.quantization for name in node.outputs)
-            require(reads == makes == (reads and node.op in _KEEP_CODES), f"{node} computes on codes.")
-
-
-def _grid(graph: ForeignGraph, node: ForeignNode, name: str, parameters: Sequence[str]) -> Quantization:
-    is_constant = parameters[0] and all(each in graph.constants for each in filter(None, parameters))
-    require(is_constant, "Its scale and zero point must be constants. Import the float model in its place.")
-    scale = graph.constants[parameters[0]]
-    require(scale.ndim <= 1 and not node.attrs.get("block_size"), "Scales by block are not supported.")
-    known = graph.constants.get(name, next((port for port in graph.inputs if port.name == name), None))
-    if parameters[1]:
-        zero_point = graph.constants[parameters[1]]
-    elif name in graph.quantization:
-        made = graph.quantization[name]
-        return dataclasses.replace(made, scale=scale.astype(np.float32).ravel(), zero_point=made.zero_point * 0)
-    else:
-        made_as = helper.tensor_dtype_to_np_dtype(node.attrs.get("output_dtype") or TensorProto.UINT8)
-        zero_point = np.zeros(scale.shape, made_as if known is None else known.dtype)
-    require("int" in zero_point.dtype.name, f"Codes of {zero_point.dtype} are not supported.")
-    limits = ml_dtypes.iinfo(zero_point.dtype)
-    by_rows = node.op == "QLinearConv" or node.attrs.get("transB")
-    scales, zero_points = np.broadcast_arrays(scale.astype(np.float32).ravel(), zero_point.astype(np.int64).ravel())
-    return Quantization(scales, zero_points, node.attrs.get("axis", 0 if by_rows else 1), limits.min, limits.max)

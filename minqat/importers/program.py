@@ -15,6 +15,7 @@ from minqat.core.tensor import Tensor
 from minqat.importers import survey
 from minqat.importers.foreign import ForeignGraph, ForeignNode, Names, blaming, dotted
 from minqat.importers.loops import unroll_loops
+from minqat.importers.onnx_codes import without_dynamic_rounding
 from minqat.importers.ops import TRANSLATIONS
 from minqat.importers.ops.quantized import pinned
 from minqat.importers.ops.registry import given_inputs
@@ -49,6 +50,7 @@ class Program:
         """Takes the graph over, and adds its weights to `parameters`."""
         self._graph, names = graph, Names()
         unroll_loops(graph)
+        without_dynamic_rounding(graph)
         graph.check()
         graph.nodes = survey.needed_nodes(graph)
         survey.require_supported(graph)
@@ -58,7 +60,7 @@ class Program:
         for port in self.inputs:
             is_usual = port.dtype.kind in "biu" or port.dtype.name in _WORKING_TYPES
             require(is_usual, f"Input {port.name!r:.80} holds {port.dtype}, which is not supported.")
-        self.quantized = graph.quantization.keys()
+        self.quantized = set(graph.quantization)
         self._weights, taken = take_weights(graph, self._scopes)
         parameters.update(taken)
 

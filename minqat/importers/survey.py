@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from minqat.core.errors import MinqatError, counted
 from minqat.importers.foreign import ForeignGraph, ForeignNode, Port
+from minqat.importers.onnx_codes import computes_on_codes
 from minqat.importers.ops import TRANSLATIONS
 
 READS_SHAPE = {"Shape", "Size", "SHAPE", "ZEROS_LIKE"}
@@ -27,6 +28,10 @@ _GIVE_FLAGS = {
     "greaterequal",
     "lessequal",
     "isnan",
+}
+_HINTS = {
+    "DynamicQuantizeLinear": "import the float model that this one was made from",
+    **dict.fromkeys(["ArgMax", "ARG_MAX", "TopK", "TOPK_V2"], "export the model with its scores as the output"),
 }
 _NAMED_NODES = 8  # for each problem
 
@@ -93,6 +98,8 @@ def require_supported(graph: ForeignGraph) -> None:
     for node in graph.nodes:
         for problem in _problems(node, varying, real, read):
             problems[f"{node.op:.60}: {problem}"].append(node)
+        if node.op in TRANSLATIONS and computes_on_codes(node, graph):
+            problems[f"{node.op}: it is not supported on quantized codes"].append(node)
         if node.op == "IsNaN" and node.inputs[0] in varying and makers.get(node.inputs[0]) != "Softmax":
             problems["IsNaN: it is supported only after a Softmax"].append(node)
         is_lookup = node.op in _LOOKUPS and varying.intersection(node.inputs[_LOOKUPS[node.op][1] :][:1])
@@ -108,7 +115,7 @@ def require_supported(graph: ForeignGraph) -> None:
 
 def _problems(node: ForeignNode, varying: set[str], real: set[str], read: set[str]) -> Iterator[str]:
     if (translation := TRANSLATIONS.get(node.op)) is None:
-        yield "the op is not supported"
+        yield "the op is not supported" + (f" ({_HINTS[node.op]})" if node.op in _HINTS else "")
         return
     yield from translation.objections(node)
     if translation.results and read.intersection(filter(None, node.outputs[translation.results :])):

@@ -103,6 +103,8 @@ class _Subgraph:
         if grid is not None and grid.ScaleLength() and "int" in _TYPES[tensor.Type()]:
             limits = (-8, 7) if is_int4 else (np.iinfo(_dtype(tensor)).min, np.iinfo(_dtype(tensor)).max)
             scale, zero_point = np.broadcast_arrays(grid.ScaleAsNumpy(), np.int64(grid.ZeroPointAsNumpy()))
+            if data.size:  # a constant of zeros may have a scale of 0
+                scale = np.where(scale == 0, np.float32(2**-64), scale)
             axis = grid.QuantizedDimension() if len(shape) > 1 else 0  # older files give a bias its weight's axis
             self._graph.quantization[name] = Quantization(scale, zero_point, axis, *limits)
 

@@ -49,7 +49,7 @@ def take_weights(
         if (first := uses.get(name)) is None or not _is_weight(name, values, first):
             continue
         del graph.constants[name]
-        if (grid := graph.quantization.get(name)) and not grid.zero_point.any():
+        if (grid := graph.quantization.get(name)) and grid.qmin < 0 and not grid.zero_point.any():
             is_symmetric = (grid.quantize(values) > grid.qmin).all()
             graph.quantization[name] = dataclasses.replace(grid, qmin=-grid.qmax) if is_symmetric else grid
         own = f"{scopes[first.node]}.{_role_name(first, values)}" if _ANONYMOUS.search(name) else dotted(name)

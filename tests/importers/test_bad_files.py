@@ -43,7 +43,7 @@ def test_an_unsupported_tflite_op_is_named(tmp_path):
     net = TFLiteWriter()
     x = net.tensor((1, 3))
     y = net.op("ARG_MAX", [x, net.constant(1)], net.tensor((1,), "int32"))
-    assert "ARG_MAX: the op is not supported, at 'net/t2'" in refusal(net.end_graph([x], [y]).write(tmp_path))
+    assert "its scores as the output), at 'net/t2'" in refusal(net.end_graph([x], [y]).write(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.tflite"])

@@ -223,6 +223,19 @@ def test_a_mask_becomes_structure(name, tmp_path):
     assert relative_error(converted(model, *inputs)(*inputs), reference(path, *inputs)) < 0.02
 
 
+@pytest.mark.parametrize("dtype", ["float", "bool"])
+def test_a_mask_of_another_type_becomes_structure_too(dtype, tmp_path):
+    text = f"""(float[N, 5] s, {dtype}[N, 5] mask) => (y) {{
+        seen = Cast<to=9>(mask)
+        masked = Where(seen, s, infinite)
+        y = Softmax(masked)
+    }}"""
+    model = mq.import_model(path := write_onnx(tmp_path, text, infinite=-np.inf)).to("numpy")
+    inputs = normal(12, 5), padded_ids()[1].astype(model.input_dtypes[1])
+    assert relative_error(model(*inputs), reference(path, *inputs)) < 1e-6
+    assert relative_error(converted(model, *inputs)(*inputs), reference(path, *inputs)) < 0.001
+
+
 def test_positions_counted_from_the_ids_are_exact_beyond_those_calibrated(tmp_path):
     text = """(int64[N, 40] ids) => (y) {
         x = Gather(words, ids)
@@ -264,14 +277,34 @@ QDQ = """(float[N, 3, 4, 4] x) => (y) {
     p = DequantizeLinear(pq, coarse, middle)
     s = Add(p, again)
     sq = QuantizeLinear(s, odd, middle)
-    y = DequantizeLinear(sq, odd, middle)
+    cast = Cast<to=2>(sq)
+    fewer = Clip(cast, low, high)
+    same = Identity(odd)
+    y = DequantizeLinear(fewer, same, middle)
 }"""
+
+
+def test_dynamic_rounding_gives_way_to_float_layers_with_the_same_codes(tmp_path):
+    text = f"""({TOKENS}) => (y) {{
+        q, step, zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(q, codes, zero, zeros)
+        real = Cast<to=1>(sums)
+        both = Mul(step, scales)
+        product = Mul(real, both)
+        y = Div(product, eight)
+    }}"""
+    codes, scales, x = np.int8(normal(4, 3) * 30), np.float32([0.01, 0.02, 0.03]), normal(6, 5, 4)
+    path = write_onnx(tmp_path, text, codes=codes, zeros=np.zeros(3, np.int8), scales=scales, eight=8.0)
+    model = mq.import_model(path).to("numpy")
+    assert relative_error(model(x), x @ (codes * scales) / 8) < 1e-6
+    assert relative_error(model(x), reference(path, x)) < 0.02
+    assert (converted(model, x).network.layers[0].constants["weight"] == codes.T).all()
 
 
 def test_a_quantized_model_keeps_its_codes_and_scales(tmp_path):
     codes = np.int8(normal(3, 3, 1, 1) * 30)  # they do not reach 127, so fitting a grid afresh would change them
     grids = {"step": 0.02, "coarse": 0.0313, "odd": 0.0471, "middle": np.uint8(120), "scales": [0.011, 0.023, 0.007]}
-    path, x = write_onnx(tmp_path, QDQ, codes=codes, **grids), normal(6, 3, 4, 4)
+    path, x = write_onnx(tmp_path, QDQ, codes=codes, low=np.uint8(0), high=np.uint8(127), **grids), normal(6, 3, 4, 4)
     prepared = mq.prepare(mq.import_model(path).to("numpy"), x)
     assert prepared.is_calibrated
     integer = mq.convert(prepared)

@@ -63,6 +63,7 @@ _unary("Reciprocal", np.reciprocal, lambda x: 1 / x)
 _unary("RSQRT", lambda x: 1 / np.sqrt(x), lambda x: 1 / F.sqrt(x))
 _unary("Softsign", lambda x: x / (1 + abs(x)), lambda x: x / (1 + abs(x)))
 _unary("Not LOGICAL_NOT", np.logical_not)
+_unary("BitwiseNot", np.invert)
 _unary("Floor FLOOR", np.floor)
 _unary("Ceil CEIL", np.ceil)
 _unary("Round ROUND", np.rint)
@@ -79,6 +80,11 @@ def is_nan(x: Operand) -> Operand:
 @translates("LeakyRelu", "LEAKY_RELU")
 def leaky_relu(x: Operand, *, alpha: float = 0.01) -> Operand:
     return apply("leaky_relu", x, alpha, 1)
+
+
+@translates("ThresholdedRelu")
+def thresholded_relu(x: Operand, *, alpha: float = 1.0) -> Operand:
+    return elementwise(lambda x: x * (x > alpha), lambda x: x * is_positive(x - alpha), x)
 
 
 @translates("PRelu", "PRELU")

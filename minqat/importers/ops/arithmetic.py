@@ -32,6 +32,7 @@ from minqat.importers.values import (
 from minqat.nn import functional as F
 from minqat.ops.common import require
 from minqat.ops.masks import HIDDEN_SCORE
+from minqat.quant.passes.masks import STEP_SLOPES
 
 OnArrays: TypeAlias = Callable[..., Any]
 OnTensors: TypeAlias = Callable[..., Tensor]
@@ -118,7 +119,7 @@ def _binary(ops: str, on_arrays: OnArrays, on_tensors: OnTensors | None = None) 
 
 def is_positive(x: Tensor) -> Tensor:
     """1 or 0. The steep slope and the clip become one table, so the step is as sharp in an integer model."""
-    return F.clamp(call("leaky_relu", x, arguments=(0.0, 2.0**100)), 0, 1)
+    return F.clamp(call("leaky_relu", x, arguments=STEP_SLOPES), 0, 1)
 
 
 def _comparison(ops: str, on_arrays: OnArrays, excess: OnTensors, holds: bool = True) -> Callable[..., Operand]:

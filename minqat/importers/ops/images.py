@@ -134,6 +134,8 @@ def _define_pool(name: str, op: str) -> Callable[..., Value]:
             window = window.rounded_up((1, *_pair(x.shape[2:], x), 1)) if ceil_mode else window
             return _on_images(x, lambda images: call(op, images, **window._asdict(), **attrs))
 
+        is_disputed = ceil_mode and count_include_pad and max(dilations, default=1) > 1
+        require(not is_disputed, "Runtimes differ on dilations with both ceil_mode and count_include_pad.")
         if x.ndim != 5:
             return along(x, slice(None), pads)
         # A volume is pooled within its planes, then across them.

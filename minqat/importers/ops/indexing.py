@@ -65,11 +65,19 @@ def gather_nd(x: Operand, indices: Array, *, batch_dims: int = 0) -> Operand:
     return rearranged(x, lambda values: np.asarray(values[(*shared, *np.moveaxis(indices, -1, 0))]))
 
 
-@translates("ScatterND", reach="constants")
-def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Literal["none"] = "none") -> Array:
-    result = x.copy()
-    result[tuple(np.moveaxis(indices, -1, 0))] = updates
-    return result
+@translates("ScatterND", note="at constant places")
+def scatter_nd(x: Operand, indices: Array, updates: Operand, *, reduction: Literal["none"] = "none") -> Operand:
+    require_small(*x.shape)
+    at, is_written = tuple(np.moveaxis(indices, -1, 0)), np.zeros(x.shape, bool)
+    is_written[at] = True
+
+    def spread(values: Array) -> Array:
+        """A place that is not written gets some value of the same sample's, which `where` then drops."""
+        result = np.zeros(x.shape, values.dtype)
+        result[at] = values
+        return np.where(is_written, result, result.max(tuple(range(len(at) > 1, len(at))), keepdims=True))
+
+    return where(is_written, rearranged(updates, spread), x) if updates.size else x
 
 
 @translates("Pad")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,10 +31,11 @@ def _reduction(
         along = checked_axes(given if given or noop_with_empty_axes else None, x.shape)
         if not isinstance(x, Value):
             return np.asarray(on_arrays(x, axis=along, keepdims=bool(keepdims))).astype(x.dtype)
-        require(x.dtype.kind == "f" or onnx in ("ReduceSum", "ReduceMax", "ReduceMin"), "It needs real values.")
+        require(x.dtype.kind == "f" or on_tensors in (_sum, _max, _min), "It needs real values.")
         assert on_tensors is not None
         x = x.across(along)
         x = x.holding(on_tensors(*x.unfolded(*along)), dict.fromkeys(along, 1))
+        x = replace(x, table=np.array([False, True])) if x.dtype.kind == "b" else x
         return x if keepdims else x.reshape(size for axis, size in enumerate(x.shape) if axis not in along)
 
     @translates(*tflite.split(), reach=reach)
@@ -51,6 +53,10 @@ def _max(x: Tensor, axes: list[int]) -> Tensor:
     return amax(x, axes, keepdims=True)
 
 
+def _min(x: Tensor, axes: list[int]) -> Tensor:
+    return -_max(-x, axes)
+
+
 def _log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
     largest = _max(x, axes)
     return F.log(_sum(F.exp(x - largest), axes)) + largest
@@ -59,12 +65,12 @@ def _log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
 reduce_sum = _reduction("ReduceSum", "SUM", np.sum, _sum)
 reduce_mean = _reduction("ReduceMean", "MEAN", np.mean, lambda x, axes: x.mean(axes, keepdims=True) if axes else x)
 reduce_max = _reduction("ReduceMax", "REDUCE_MAX", np.max, _max)
-_reduction("ReduceMin", "REDUCE_MIN", np.min, lambda x, axes: -_max(-x, axes))
+_reduction("ReduceMin", "REDUCE_MIN", np.min, _min)
 _reduction("ReduceL1", "", lambda x, **how: np.sum(abs(x), **how), lambda x, axes: _sum(abs(x), axes))
 _reduction("ReduceL2", "", np.linalg.vector_norm, lambda x, axes: F.sqrt(_sum(x * x, axes)))
 _reduction("ReduceSumSquare", "", lambda x, **how: np.sum(x * x, **how), lambda x, axes: _sum(x * x, axes))
 _reduction("ReduceLogSum", "", lambda x, **how: np.log(np.sum(x, **how)), lambda x, axes: F.log(_sum(x, axes)))
 _reduction("ReduceLogSumExp", "", np.logaddexp.reduce, _log_sum_exp)
 _reduction("ReduceProd", "REDUCE_PROD", np.prod)
-_reduction("", "REDUCE_ALL", np.all)
-_reduction("", "REDUCE_ANY", np.any)
+_reduction("", "REDUCE_ALL", np.all, _min)
+_reduction("", "REDUCE_ANY", np.any, _max)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, cast
@@ -15,6 +16,8 @@ from minqat.importers.ops.recurrent import lstm_states
 from minqat.importers.ops.registry import Ints, ints, translates
 from minqat.importers.values import Operand, Weight
 from minqat.ops.common import require
+
+log = logging.getLogger("minqat")
 
 Activation: TypeAlias = Literal["NONE", "RELU", "RELU6", "RELU_N1_TO_1", "TANH"]
 Padding: TypeAlias = Literal["SAME", "VALID"]
@@ -118,7 +121,11 @@ def batch_matmul(a: Operand, b: Operand, *, adj_x: bool = False, adj_y: bool = F
     return dense.matmul(dense.swapped(a) if adj_x else a, dense.swapped(b) if adj_y else b)
 
 
-@translates("UNIDIRECTIONAL_SEQUENCE_LSTM", ignores=f"{_KERNELS_OWN} proj_clip", note="each call starts from zero")
+@translates(
+    "UNIDIRECTIONAL_SEQUENCE_LSTM",
+    ignores=f"{_KERNELS_OWN} proj_clip",
+    note="from a state of zero at each call, and with the cell unclipped",
+)
 def lstm(
     x: Operand, *given: Weight | None, fused_activation_function: Literal["TANH"], cell_clip: float, time_major: bool,
     diagonal_recurrent_tensors: Literal[False] = False,
@@ -128,6 +135,8 @@ def lstm(
     require(is_plain and given[0] is not None, "Peepholes, projection, layer norm and coupled gates are not supported.")
     weight, recurrent_weight, bias = (moves.concat(*cast(Any, each), axis=0) for each in (weights, recurrent, biases))
     x = moves.move_axis(x, int(time_major), 0)
+    if 0 < cell_clip < x.shape[1]:  # a cell grows by less than 1 a step
+        log.warning("An LSTM's cell is not clipped to ±%g here, as it is in LiteRT. Keras does not clip it.", cell_clip)
     hiddens = lstm_states(dense.linear(x, weight, bias), recurrent_weight, None, None)[0]
     return moves.move_axis(hiddens, 0, int(time_major))
 
@@ -140,6 +149,13 @@ def softmax(x: Operand, *, beta: float) -> Operand:
 @translates("L2_NORMALIZATION")
 def l2_norm(x: Operand, *, fused_activation_function: Literal["NONE"] = "NONE") -> Operand:
     return normalize.lp_norm(x)
+
+
+@translates("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_norm(x: Operand, *, radius: int, bias: float, alpha: float, beta: float) -> Operand:
+    size = 2 * radius + 1
+    y = normalize.local_response_norm(x.transpose(_FIRST), size=size, alpha=alpha * size, beta=beta, bias=bias)
+    return y.transpose(_LAST)
 
 
 @translates("RESHAPE")
@@ -222,6 +238,24 @@ def embedding_lookup(indices: Operand, weight: Weight) -> Operand:
 @translates("SELECT")
 def select(condition: Operand, a: Operand, b: Operand) -> Operand:
     return arithmetic.where(condition.reshape([*condition.shape, *[1] * (a.ndim - condition.ndim)]), a, b)
+
+
+@translates("ONE_HOT", reach="masks")
+def one_hot(indices: Operand, depth: Array, on: Array, off: Array, *, axis: int = -1) -> Operand:
+    return indexing.one_hot(indices, depth, np.stack([off, on]), axis=axis)
+
+
+@translates("DYNAMIC_UPDATE_SLICE", note="at a constant place")
+def update_slice(x: Operand, update: Operand, starts: Array) -> Operand:
+    before = np.clip(ints(starts), 0, room := np.subtract(x.shape, update.shape))
+    margins = np.concatenate([before, room - before])
+    is_updated = indexing.pad(np.broadcast_to(True, update.shape), margins)
+    return arithmetic.where(is_updated, indexing.pad(update, margins), x)
+
+
+@translates("BROADCAST_ARGS", reach="constants")
+def broadcast_shapes(first: Array, second: Array) -> Array:
+    return np.array(np.broadcast_shapes(ints(first), ints(second)))
 
 
 @translates("ZEROS_LIKE")

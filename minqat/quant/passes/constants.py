@@ -17,6 +17,7 @@ from minqat.core.op import Shape
 from minqat.core.rewrite import Wiring, rewrite
 from minqat.core.tape import Node, setting
 from minqat.core.tensor import State, Tensor, call
+from minqat.quant.passes.pins import pin_of
 
 
 class _Step(NamedTuple):
@@ -54,7 +55,8 @@ def _layer_for(x: Tensor, step: _Step, graph: Graph, wiring: Wiring, folded: Map
         if node.op.role and node.op.role.bias is not None:
             is_plain = node.op.name != "grouped_linear" and not any(map(graph.is_batched, node.operands[1:]))
             by_row = node.op.name != "layer_norm" or node[1].ndim == 1
-            return node if is_plain and by_row and axis in (None, x.ndim - 1) else None
+            keeps_codes = not (scales and pin_of(wiring, node[1]))
+            return node if is_plain and by_row and keeps_codes and axis in (None, x.ndim - 1) else None
         if node.op.name in ("reshape", "transpose", "channels_last"):
             if axes and (axis := _axis_before(node, axis or 0)) is None:
                 return None

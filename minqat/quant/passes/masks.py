@@ -23,6 +23,7 @@ from minqat.nn.composite import expand_as
 from minqat.nn.functional import clamp
 
 HUGE = 1e3  # a score that is lowered by this much is hidden
+STEP_SLOPES = 0.0, 2.0**100  # of a leaky ReLU that, clipped to 1, is a step
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
 _MOVES = ("reshape", "transpose", "slice")
 
@@ -32,7 +33,10 @@ def is_additive_mask(values: Array) -> bool:
 
 
 def _gives_flags(node: Node, wiring: Wiring) -> bool:
-    """A mask, or a fixed table of 0 and 1, which is how an imported model tells padding by its id."""
+    """A mask, or how an imported model compares: ids by a fixed table of 0 and 1, and real values by a step."""
+    if node.op.name == "clip" and node.attrs["arguments"] == (0, 1):
+        before = wiring.producer(node[0])
+        return bool(before and before.op.name == "leaky_relu" and before.attrs["arguments"] == STEP_SLOPES)
     if node.op.name == "embedding" and not wiring.is_learned(node[1]) and node[1].shape[1] == 1:
         return bool(np.isin(wiring.evaluate(node[1]), (0, 1)).all())
     return bool(node.op.role and node.op.role.is_mask)

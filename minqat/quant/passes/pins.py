@@ -8,6 +8,7 @@ import numpy as np
 
 from minqat.core.graph import Graph, replay_node
 from minqat.core.rewrite import Wiring, rewrite
+from minqat.core.tape import Node
 from minqat.core.tensor import Tensor
 from minqat.formats.codes import Codes
 from minqat.ops.grid import along
@@ -34,12 +35,17 @@ def without_pins(graph: Graph) -> Graph:
     return rewrite(graph, lambda node, arguments: arguments[:1] if node in pins else replay_node(node, arguments))
 
 
+def pin_of(wiring: Wiring, weight: Tensor) -> Node | None:
+    """The pin from which a weight comes, through nothing but moves."""
+    node = wiring.producer(weight)
+    while node is not None and node.op.name in ("reshape", "transpose", "slice", "take"):
+        node = wiring.producer(node[0])
+    return node if node is not None and node.op.name == "pin" else None
+
+
 def pinned_quantizer(wiring: Wiring, weight: Tensor, channel_axes: int, bits: int) -> WeightQuantizer | None:
     """One that is frozen on the grid of a weight's pin, if it has one that an integer layer can use."""
-    pin = wiring.producer(weight)
-    while pin is not None and pin.op.name in ("reshape", "transpose", "slice", "take"):
-        pin = wiring.producer(pin[0])
-    if pin is None or pin.op.name != "pin":
+    if (pin := pin_of(wiring, weight)) is None:
         return None
     rows, pinned = along(wiring.evaluate(pin[1]), pin[0].shape, pin.attrs["axes"]), pin.outputs[0]
     qmin, qmax, channels = int(rows.qmin.min()), int(rows.qmax.max()), math.prod(weight.shape[:channel_axes])

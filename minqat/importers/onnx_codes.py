@@ -1,0 +1,136 @@
+"""ONNX gives a grid to the nodes that make and read codes. Here it goes to the tensor, as in TFLite."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import ml_dtypes
+import numpy as np
+
+from minqat.core.op import Array
+from minqat.importers.foreign import ForeignGraph, ForeignNode, Quantization, blaming
+from minqat.ops.common import require
+
+_MAX_CHANNELS = 1 << 16
+# Where an op on codes has them, with their scale and zero point. -1 is its output.
+_BINARY = (0, 1, 2), (3, 4, 5), (-1, 6, 7)
+_UNARY = (0, 1, 2), (-1, 3, 4)
+CODES: dict[str, tuple[tuple[int, int, int], ...]] = {
+    "QuantizeLinear": ((-1, 1, 2),),
+    "DequantizeLinear": ((0, 1, 2),),
+    "QLinearConv": _BINARY,
+    "QLinearMatMul": _BINARY,
+    "com.microsoft.QLinearAdd": _BINARY,
+    "com.microsoft.QLinearMul": _BINARY,
+    "com.microsoft.QLinearGlobalAveragePool": _UNARY,
+    "com.microsoft.QLinearSigmoid": _UNARY,
+    "com.microsoft.QGemm": ((0, 1, 2), (3, 4, 5), (-1, 7, 8)),
+}
+# These mean the same on codes as on the values that the codes stand for.
+_KEEP_CODES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "MaxPool", "Slice", "Gather"}
+
+
+def note_quantization(graph: ForeignGraph) -> None:
+    constants = _with_derived_constants(graph)
+    reads = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
+    for index, node in enumerate(graph.nodes):
+        with blaming(node):
+            if node.op == "Cast" and _holds(node.attrs["to"], graph.quantization.get(node.inputs[0])):
+                graph.nodes[index] = node = dataclasses.replace(node, op="Identity", attrs={})
+            if node.op == "Clip" and (grid := graph.quantization.get(node.inputs[0])) and reads[node.inputs[0]] == 1:
+                given = zip((*node.inputs[1:], "", ""), (grid.qmin, grid.qmax))  # a grid of fewer bits
+                low, high = (int(constants[name].item()) if name else limit for name, limit in given)
+                graph.quantization[node.inputs[0]] = dataclasses.replace(grid, qmin=low, qmax=high)
+                graph.nodes[index] = node = dataclasses.replace(node, op="Identity", inputs=node.inputs[:1])
+            for codes, scale, zero_point in CODES.get(node.op, ()):
+                name = node.outputs[0] if codes < 0 else node.inputs[codes]
+                grid = _grid(graph, constants, node, name, [*node.inputs, "", ""][scale:][: 1 + zero_point - scale])
+                if graph.quantization.setdefault(name, grid).key != grid.key:
+                    require(name in graph.constants, "It reads codes with another scale than they were made with.")
+                    twin = f"{name}/{index}"  # equal codes, such as biases of zero, may be stored once
+                    graph.constants[twin], graph.quantization[twin] = graph.constants[name], grid
+                    inputs = (*node.inputs[:codes], twin, *node.inputs[codes + 1 :])
+                    graph.nodes[index] = node = dataclasses.replace(node, inputs=inputs)
+            if node.op in _KEEP_CODES and node.inputs[0] in graph.quantization:
+                grid = graph.quantization[node.inputs[0]]
+                require(grid.scale.size == 1 or node.op == "Identity", "It moves codes that have a scale for each channel.")
+                graph.quantization[node.outputs[0]] = grid
+    for node in reversed(graph.nodes):  # a table of codes may be dequantized only after it is looked up
+        grid = graph.quantization.get(node.outputs[0]) if node.op in _KEEP_CODES else None
+        if grid and grid.scale.size == 1:
+            graph.quantization.setdefault(node.inputs[0], grid)
+
+
+def _holds(dtype: str, grid: Quantization | None) -> bool:
+    return grid is not None and "int" in dtype and ml_dtypes.iinfo(dtype).min == grid.qmin
+
+
+def _with_derived_constants(graph: ForeignGraph) -> dict[str, Array]:
+    """PyTorch's exporter copies equal scales with `Identity`, and makes a bias's zero points with two more nodes."""
+    constants = dict(graph.constants)
+    for node in graph.nodes:
+        if len(node.inputs) == 1 and (x := constants.get(node.inputs[0])) is not None and x.ndim <= 1:
+            if node.op == "Identity" or (node.op == "Cast" and x.size <= _MAX_CHANNELS):
+                constants[node.outputs[0]] = x.astype(node.attrs.get("to", x.dtype), copy=False)
+            elif node.op == "ConstantOfShape" and x.size == 1:  # one entry serves all channels
+                constants[node.outputs[0]] = node.attrs.get("value", np.zeros(1, np.float32))
+    return constants
+
+
+def without_dynamic_rounding(graph: ForeignGraph) -> None:
+    """Makes float layers with quantized weights of what ONNX Runtime's `quantize_dynamic` writes.
+
+    That is Mul(Cast(MatMulInteger(codes, weight, ...)), Mul(scale, weight_scale)), with the input's codes and scale
+    from DynamicQuantizeLinear. An integer model has fixed ranges for its activations instead.
+    """
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+
+    def made_by(name: str, *ops: str) -> ForeignNode | None:
+        return makers[name] if name in makers and makers[name].op in ops else None
+
+    weights = []
+    for index, node in enumerate(graph.nodes):
+        cast = made_by(node.inputs[0], "Cast") if node.op == "Mul" else None
+        layer = cast and made_by(cast.inputs[0], "MatMulInteger", "ConvInteger")
+        rounding = layer and made_by(layer.inputs[0], "DynamicQuantizeLinear")
+        scales = rounding and made_by(node.inputs[1], "Mul")
+        if layer and rounding and scales and (scales.inputs[0], layer.inputs[2]) == rounding.outputs[1:]:
+            with blaming(layer):
+                _, weight, _, zero_point = layer.inputs
+                graph.quantization[weight] = _grid(
+                    graph, graph.constants, layer, weight, [scales.inputs[1], zero_point]
+                )
+            op, inputs = layer.op.removesuffix("Integer"), (rounding.inputs[0], f"{weight}/{index}")
+            weights.append(ForeignNode(weight, "Identity", (weight,), inputs[1:]))
+            graph.nodes[index] = dataclasses.replace(layer, op=op, inputs=inputs, outputs=node.outputs)
+    graph.nodes[:0] = weights
+
+
+def computes_on_codes(node: ForeignNode, graph: ForeignGraph) -> bool:
+    """Whether it takes codes for the whole numbers that they are. No op of TFLite's, which are in capitals, does."""
+    if node.op in CODES or node.op in ("Shape", "Identity") or node.op.isupper():
+        return False
+    reads, makes = (not graph.quantization.keys().isdisjoint(names) for names in (node.inputs, node.outputs))
+    return (reads or makes) and not (reads and makes and node.op in _KEEP_CODES)
+
+
+def _grid(
+    graph: ForeignGraph, constants: Mapping[str, Array], node: ForeignNode, name: str, parameters: Sequence[str]
+) -> Quantization:
+    is_constant = parameters[0] and all(each in constants for each in filter(None, parameters))
+    require(is_constant, "Its scale and zero point must be constants. Import the float model in its place.")
+    scale = constants[parameters[0]]
+    require(scale.ndim <= 1 and not node.attrs.get("block_size"), "Scales by block are not supported.")
+    if parameters[1]:
+        zero_point = constants[parameters[1]]
+    else:
+        known = constants.get(name, next((port for port in graph.inputs if port.name == name), None))
+        zero_point = np.zeros(1, node.attrs.get("output_dtype", "uint8") if known is None else known.dtype)
+    require("int" in zero_point.dtype.name, f"Codes of {zero_point.dtype} are not supported.")
+    of_type, made = ml_dtypes.iinfo(zero_point.dtype), graph.quantization.get(name)
+    limits = (made.qmin, made.qmax) if made else (of_type.min, of_type.max)
+    by_rows = node.op in ("QLinearConv", "ConvInteger") or node.attrs.get("transB")
+    scales, zero_points = np.broadcast_arrays(scale.astype(np.float32).ravel(), zero_point.astype(np.int64).ravel())
+    return Quantization(scales, zero_points, node.attrs.get("axis", 0 if by_rows else 1), *limits)
