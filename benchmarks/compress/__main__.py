@@ -3,7 +3,7 @@
     python -m benchmarks.compress FOLDER [NAME ...] [--no-peer]
 
 Float is ONNX Runtime's or LiteRT's. The peer is ONNX Runtime's quantizer on the same samples, by channel: static, with
-each of two calibrations, and dynamic. A TFLite file reaches it as a 16-bit export with the rounding taken out.
+each of its likely settings, and dynamic. A TFLite file reaches it as a 16-bit export with the rounding taken out.
 """
 
 import argparse
@@ -90,7 +90,8 @@ def write_float_onnx(source, samples, path):
     kept = [node for node in model.graph.node if node.output[0] not in evaluated]
     weights = [numpy_helper.from_array(values, name) for name, values in (constants | evaluated).items()]
     model.graph.CopyFrom(helper.make_graph(kept, "float", model.graph.input, model.graph.output, weights))
-    quantization.quant_pre_process(model, path, skip_symbolic_shape=True)
+    onnx.save(model, path)
+    quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
 
 
 class Reader(quantization.CalibrationDataReader):
@@ -102,17 +103,18 @@ class Reader(quantization.CalibrationDataReader):
 
 
 def peers(source, samples, folder):
-    """Of a transformer, only the matrix products are quantized: with every op, the peer's results are far worse."""
     out = folder / "peer.onnx"
     if source.suffix == ".tflite":
         write_float_onnx(source, samples, source := folder / "float.onnx")
     static = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
-    for method in ("MinMax", "Percentile"):
+    settings = [("MinMax", None), ("Percentile", None)]
+    if source.stem in TRANSFORMERS:
+        settings = [("MinMax", None), ("MinMax", ["MatMul", "Gemm", "Conv"])]
+    for method, ops in settings:
         some = samples if method == "MinMax" else {name: values[:32] for name, values in samples.items()}  # for memory
-        calibration = getattr(quantization.CalibrationMethod, method)
-        products = {"op_types_to_quantize": ["MatMul", "Gemm", "Conv"]} if source.stem in TRANSFORMERS else {}
-        quantization.quantize_static(source, out, Reader(some), calibrate_method=calibration, **static, **products)
-        yield f"static {method}", in_onnx_runtime(out)
+        options = {"calibrate_method": getattr(quantization.CalibrationMethod, method), "op_types_to_quantize": ops}
+        quantization.quantize_static(source, out, Reader(some), **static, **options)
+        yield f"static {method}{', products only' if ops else ''}", in_onnx_runtime(out)
     if source.stem in TRANSFORMERS:
         quantization.quantize_dynamic(source, out, per_channel=True, op_types_to_quantize=["MatMul", "Gemm"])
         yield "dynamic", in_onnx_runtime(out)
