@@ -46,7 +46,7 @@ def note_quantization(graph: ForeignGraph) -> None:
                 graph.nodes[index] = node = dataclasses.replace(node, op="Identity", inputs=node.inputs[:1])
             for codes, scale, zero_point in CODES.get(node.op, ()):
                 name = node.outputs[0] if codes < 0 else node.inputs[codes]
-                grid = _grid(graph, constants, node, name, [*node.inputs, "", ""][scale:][: 1 + zero_point - scale])
+                grid = grid_of(graph, constants, node, name, [*node.inputs, "", ""][scale:][: 1 + zero_point - scale])
                 if graph.quantization.setdefault(name, grid).key != grid.key:
                     require(name in graph.constants, "It reads codes with another scale than they were made with.")
                     twin = f"{name}/{index}"  # equal codes, such as biases of zero, may be stored once
@@ -55,7 +55,9 @@ def note_quantization(graph: ForeignGraph) -> None:
                     graph.nodes[index] = node = dataclasses.replace(node, inputs=inputs)
             if node.op in _KEEP_CODES and node.inputs[0] in graph.quantization:
                 grid = graph.quantization[node.inputs[0]]
-                require(grid.scale.size == 1 or node.op == "Identity", "It moves codes that have a scale for each channel.")
+                require(
+                    grid.scale.size == 1 or node.op == "Identity", "It moves codes that have a scale for each channel."
+                )
                 graph.quantization[node.outputs[0]] = grid
     for node in reversed(graph.nodes):  # a table of codes may be dequantized only after it is looked up
         grid = graph.quantization.get(node.outputs[0]) if node.op in _KEEP_CODES else None
@@ -79,35 +81,6 @@ def _with_derived_constants(graph: ForeignGraph) -> dict[str, Array]:
     return constants
 
 
-def without_dynamic_rounding(graph: ForeignGraph) -> None:
-    """Makes float layers with quantized weights of what ONNX Runtime's `quantize_dynamic` writes.
-
-    That is Mul(Cast(MatMulInteger(codes, weight, ...)), Mul(scale, weight_scale)), with the input's codes and scale
-    from DynamicQuantizeLinear. An integer model has fixed ranges for its activations instead.
-    """
-    makers = {name: node for node in graph.nodes for name in node.outputs}
-
-    def made_by(name: str, *ops: str) -> ForeignNode | None:
-        return makers[name] if name in makers and makers[name].op in ops else None
-
-    weights = []
-    for index, node in enumerate(graph.nodes):
-        cast = made_by(node.inputs[0], "Cast") if node.op == "Mul" else None
-        layer = cast and made_by(cast.inputs[0], "MatMulInteger", "ConvInteger")
-        rounding = layer and made_by(layer.inputs[0], "DynamicQuantizeLinear")
-        scales = rounding and made_by(node.inputs[1], "Mul")
-        if layer and rounding and scales and (scales.inputs[0], layer.inputs[2]) == rounding.outputs[1:]:
-            with blaming(layer):
-                _, weight, _, zero_point = layer.inputs
-                graph.quantization[weight] = _grid(
-                    graph, graph.constants, layer, weight, [scales.inputs[1], zero_point]
-                )
-            op, inputs = layer.op.removesuffix("Integer"), (rounding.inputs[0], f"{weight}/{index}")
-            weights.append(ForeignNode(weight, "Identity", (weight,), inputs[1:]))
-            graph.nodes[index] = dataclasses.replace(layer, op=op, inputs=inputs, outputs=node.outputs)
-    graph.nodes[:0] = weights
-
-
 def computes_on_codes(node: ForeignNode, graph: ForeignGraph) -> bool:
     """Whether it takes codes for the whole numbers that they are. No op of TFLite's, which are in capitals, does."""
     if node.op in CODES or node.op in ("Shape", "Identity") or node.op.isupper():
@@ -116,9 +89,10 @@ def computes_on_codes(node: ForeignNode, graph: ForeignGraph) -> bool:
     return (reads or makes) and not (reads and makes and node.op in _KEEP_CODES)
 
 
-def _grid(
+def grid_of(
     graph: ForeignGraph, constants: Mapping[str, Array], node: ForeignNode, name: str, parameters: Sequence[str]
 ) -> Quantization:
+    """That of the tensor `name`. `parameters` names its scale and its zero point."""
     is_constant = parameters[0] and all(each in constants for each in filter(None, parameters))
     require(is_constant, "Its scale and zero point must be constants. Import the float model in its place.")
     scale = constants[parameters[0]]

@@ -11,21 +11,22 @@ from minqat.core.errors import MinqatError
 from minqat.core.graph import Graph
 from minqat.core.op import Array
 from minqat.core.tape import context, setting
-from minqat.core.tensor import Tensor
+from minqat.core.tensor import State, Tensor
 from minqat.importers import survey
 from minqat.importers.foreign import ForeignGraph, ForeignNode, Names, blaming, dotted
 from minqat.importers.loops import unroll_loops
-from minqat.importers.onnx_codes import without_dynamic_rounding
 from minqat.importers.ops import TRANSLATIONS
 from minqat.importers.ops.quantized import pinned
 from minqat.importers.ops.registry import given_inputs
-from minqat.importers.values import MAX_ACTIVATION, MAX_COMPUTED, REAL, MixingError, Operand, Value, require_small
+from minqat.importers.rewrites import without_dynamic_rounding, without_infinite_padding
+from minqat.importers.values import MAX_ACTIVATION, REAL, MixingError, Operand, Value, require_small
 from minqat.importers.weights import take_weights
 from minqat.nn.module import Parameter
 from minqat.ops.common import require
 
 _MAX_OPS = 200_000  # in the translated graph
 _MAX_ERRORS = 20
+_FREE_BYTES = 2**29
 _WORKING_TYPES: dict[str, np.dtype[Any]] = {
     **dict.fromkeys(["float16", "bfloat16", "float32", "float64"], REAL),
     **dict.fromkeys(["int2", "uint2", "int4", "uint4"], np.dtype(np.int8)),
@@ -33,14 +34,23 @@ _WORKING_TYPES: dict[str, np.dtype[Any]] = {
 
 
 class _Allowance:
-    """How many more values the constants may hold, so that a small file cannot ask for all the memory there is."""
+    """How many more bytes the constants may take, so that a small file cannot ask for all the memory there is."""
 
     def __init__(self, graph: ForeignGraph) -> None:
-        self._left = 2 * MAX_COMPUTED + 8 * graph.stored_bytes
+        self._left, self._counted = _FREE_BYTES + 16 * graph.stored_bytes, dict[int, Array]()
 
-    def spend(self, results: Sequence[object]) -> None:
-        self._left -= sum(each.size for each in results if isinstance(each, np.ndarray))
+    def spend(self, count: int) -> None:
+        self._left -= count
         require(self._left >= 0, "The model's constants grow far larger than its file.")
+
+    def spend_on(self, things: Iterable[object]) -> None:
+        """For the arrays among them. Views of one array are paid for once."""
+        for array in (each for each in things if isinstance(each, np.ndarray)):
+            while isinstance(array.base, np.ndarray):
+                array = array.base
+            if id(array) not in self._counted:
+                self._counted[id(array)] = array
+                self.spend(array.nbytes)
 
 
 class Program:
@@ -54,8 +64,10 @@ class Program:
         graph.check()
         graph.nodes = survey.needed_nodes(graph)
         survey.require_supported(graph)
-        self._scopes = {node: names.unique(dotted(node.name) or dotted(node.op)) for node in graph.nodes}
+        self._scopes: dict[ForeignNode, str] = {}
         self._fold_constants()
+        without_infinite_padding(graph)
+        self._scopes = {node: names.unique(dotted(node.name) or dotted(node.op)) for node in graph.nodes}
         self.inputs, self.outputs, self.counts = graph.inputs, graph.outputs, survey.category_counts(graph)
         for port in self.inputs:
             is_usual = port.dtype.kind in "biu" or port.dtype.name in _WORKING_TYPES
@@ -73,7 +85,7 @@ class Program:
         constants = graph.constants = {name: each for name, each in graph.constants.items() if name in read}
         for name, values in constants.items():
             with blaming(f"Tensor {name!r:.80}"):
-                allowance.spend([values])
+                allowance.spend(values.size * REAL.itemsize)
                 constants[name] = graph.quantization[name].dequantize(values) if name in graph.quantization else values
                 constants[name] = _in_working_type(constants[name])
         kept = []
@@ -116,7 +128,6 @@ class Program:
             except MinqatError as error:
                 results = [frozenset([error])] * len(node.outputs)
             known.update((name, result) for name, result in zip(node.outputs, results) if name)
-            require(context.graph and len(context.graph.nodes) <= _MAX_OPS, "The model has too many ops.")
         outputs: list[Operand] = [known[name] for name in self.outputs]
         if errors := _errors_in(outputs):
             kind = MixingError if any(isinstance(error, MixingError) for error in errors) else MinqatError
@@ -126,15 +137,21 @@ class Program:
 
     def _run_node(self, node: ForeignNode, known: Mapping[str, Any], allowance: _Allowance) -> list[Any]:
         translation = TRANSLATIONS[node.op]
-        with blaming(node), setting(scope=self._scopes[node]):
+        with blaming(node), setting(scope=self._scopes.get(node, "")):
+            allowance.spend(0)  # once it has run out, no more is worked out
             arguments = [known[name] if name else None for name in given_inputs(node)]
             for position, x in enumerate(arguments):
                 is_fixed = not isinstance(x, Value) or translation.role(position) != "fixed"
                 require(is_fixed, f"Its input {position} must be a constant.")
+            assert context.graph is not None
+            ops, first = context.graph.nodes, len(context.graph.nodes)
+            require(first <= _MAX_OPS, "The model has too many ops.")
             result = translation.function(*arguments, **translation.attrs(node))
             results = result if isinstance(result, list) else [result]
             require(translation.results or len(results) == len(node.outputs), "It has the wrong number of outputs.")
-            allowance.spend([each for each in results if isinstance(each, np.ndarray) and each.flags.owndata])
+            allowance.spend_on(results)
+            for op in ops[first:]:
+                allowance.spend_on([*op.attrs.values(), *(x.data for x in op.operands if isinstance(x, State))])
             results = [self._rounded(name, each) for name, each in zip(node.outputs, results)]
             return [_in_working_type(each) if isinstance(each, np.ndarray | np.generic) else each for each in results]
 

@@ -62,6 +62,8 @@ GROWING = {
     "many arrays": "r0 = Range(zero, millions, one)\n"
     + "".join(f"r{n + 1} = Add(r{n}, one)\n" for n in range(200))
     + "y = Add(x, r200)",
+    "many indices": "".join(f"t{n} = Tile(x, wide) p{n} = Pad(t{n}, margins)\n" for n in range(200))
+    + f"y = Sum({', '.join(f'p{n}' for n in range(200))})",
     "endless loop": 'y = Loop("", "", x) <body = step (i, go, a) => (on, b) { on = Identity(go)\n b = Abs(a) }>',
 }
 
@@ -69,7 +71,9 @@ GROWING = {
 @pytest.mark.parametrize("name", GROWING)
 def test_a_small_file_cannot_ask_for_much_memory(name, tmp_path):
     numbers = {"huge": [1, 2**31], "zero": 0.0, "one": 1.0, "far": 1e12, "many": 1e5, "millions": 4e6, "second": [1]}
-    path = write_onnx(tmp_path, f"(float[1, 1] x) => (y) {{ {GROWING[name]} }}", **numbers)
+    path = write_onnx(
+        tmp_path, f"(float[1, 1] x) => (y) {{ {GROWING[name]} }}", wide=[1, 2**21], margins=[0, 1, 0, 1], **numbers
+    )
     tracemalloc.start()
     try:
         message, peak = refusal(path), tracemalloc.get_traced_memory()[1]

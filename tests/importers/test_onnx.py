@@ -39,6 +39,20 @@ GRAPHS = {
         'a = Resize(x, "", twice)\n b = Resize<mode="linear">(a, "", twice)\n y = Pad<mode="reflect">(b, pads)',
         {"twice": [1, 1, 2, 2.0], "pads": [0, 0, 1, 2, 0, 0, 0, 1]},
     ),
+    "padded with -inf": (
+        IMAGES,
+        "a = Pad(x, pads, lowest)\n y = MaxPool<kernel_shape=[3, 3], strides=[2, 2]>(a)",
+        {"pads": [0, 0, 1, 0, 0, 0, 1, 2], "lowest": -np.inf},
+    ),
+    "assignment": (
+        TOKENS,
+        """t = Transpose<perm=[1, 0, 2]>(x)
+        first = Gather(t, places)
+        changed = Sigmoid(first)
+        s = ScatterND(t, targets, changed)
+        y = Transpose<perm=[1, 0, 2]>(s)""",
+        {"places": [0, 1], "targets": [[3], [1]]},
+    ),
     "blocks": (IMAGES, "a = DepthToSpace<blocksize=2>(x)\n y = InstanceNormalization(a, g, g)", {"g": (1,)}),
     "frames in the batch": (
         IMAGES,

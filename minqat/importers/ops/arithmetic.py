@@ -233,6 +233,7 @@ def _extreme(a: Operand, b: Operand, largest: bool) -> Operand:
         if isinstance(x, Value) and (limit := number(other)) is not None:
             x = x.broadcast_to(np.broadcast_shapes(a.shape, b.shape))
             return clip(x, min=limit) if largest else clip(x, max=limit)
+    a, b = (a, b) if isinstance(a, Value) else (b, a)  # a constant may be infinite, and must not be added back
     if largest:
         return elementwise(np.maximum, lambda a, b: a + F.relu(b - a), a, b)
     return elementwise(np.minimum, lambda a, b: a - F.relu(a - b), a, b)

@@ -99,7 +99,7 @@ def pad(
         if value and places.min() < 0:
             require_small(is_padding.size, len(places))
             is_padding = is_padding | (places < 0).reshape(-1, *[1] * (x.ndim - axis - 1))
-    return add(x, (is_padding * np.asarray(value).item()).astype(x.dtype)) if is_padding.any() else x
+    return add(x, np.where(is_padding, np.asarray(value).item(), 0).astype(x.dtype)) if is_padding.any() else x
 
 
 @translates("Trilu")
