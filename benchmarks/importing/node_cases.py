@@ -3,7 +3,8 @@
     python -m benchmarks.importing.node_cases [-v]
 
 A case gives even weights and axes as inputs. If it is refused as it is, all its inputs but the first become constants,
-as they are in a model. Quantized inputs and outputs are compared as the real values that they stand for.
+as they are in a model. Every case is also run on constants alone, which tests the folding of its op. Quantized inputs
+and outputs are compared as the real values that they stand for.
 """
 
 import logging
@@ -21,7 +22,7 @@ from onnx.backend.test.case.node import collect_testcases
 import minqat as mq
 from minqat.importers import read_model, supported_ops
 
-VERDICTS = "passed", "refused", "wrong"
+VERDICTS = "passed", "passed on constants only", "off by under 1e-7", "refused", "wrong"
 
 
 def as_array(value):
@@ -43,6 +44,9 @@ def outcome(case, path, constant_from):
     inputs, wanted = list(map(as_array, inputs)), list(map(as_array, wanted))
     for port, values in list(zip(model.graph.input, inputs))[constant_from:]:
         model.graph.initializer.append(numpy_helper.from_array(values, port.name))
+    if not constant_from:  # a model needs an input
+        model.graph.input.append(onnx.helper.make_tensor_value_info("unused", onnx.TensorProto.FLOAT, ()))
+        inputs = [np.zeros((), np.float32)]
     onnx.save(model, path)
     try:
         imported, grids = mq.import_model(path), read_model(path).quantization
@@ -53,13 +57,16 @@ def outcome(case, path, constant_from):
         results = imported(*real(imported.input_names, inputs))
     except mq.MinqatError as error:
         return "refused", str(error).partition(".onnx: ")[2] or str(error)
+    verdict = "passed"
     for ours, theirs in zip(results if isinstance(results, tuple) else [results], real(imported.output_names, wanted)):
-        # Every real value is float32 here, so a case of narrower floats is held to its own type's rounding.
-        narrow = {"float16": 2e-3, "bfloat16": 2e-2}.get(theirs.dtype.name)
-        tolerance = {"rtol": narrow or case.rtol, "atol": narrow or max(case.atol, 1e-6)}
-        if ours.shape != theirs.shape or not np.allclose(ours.numpy(), np.float64(theirs), equal_nan=True, **tolerance):
+        if ours.shape != theirs.shape:
             return "wrong", f"{ours.shape} for {theirs.shape}"
-    return "passed", ""
+        rtol = max(case.rtol, 2**-6 * (theirs.dtype.name == "bfloat16"))  # as ONNX's own runner has it
+        if not np.allclose(ours.numpy(), np.float64(theirs), rtol, case.atol, equal_nan=True):
+            verdict = VERDICTS[2]
+            if not np.allclose(ours.numpy(), np.float64(theirs), rtol, 1e-7, equal_nan=True):
+                return "wrong", "Its values differ."
+    return verdict, ""
 
 
 def verdicts():
@@ -69,6 +76,9 @@ def verdicts():
             verdict, reason = outcome(case, Path(folder, "case.onnx"), len(case.model.graph.input))
             if verdict == "refused":
                 verdict, reason = outcome(case, Path(folder, "case.onnx"), 1)
+            folded, why = outcome(case, Path(folder, "case.onnx"), 0)
+            if folded == "wrong" or (folded, verdict) == ("passed", "refused"):
+                verdict, reason = "wrong" if folded == "wrong" else VERDICTS[1], why
             yield case, verdict, reason
 
 
@@ -77,9 +87,9 @@ def main():
     counts = defaultdict(Counter)
     for case, verdict, reason in verdicts():
         counts[case.model.graph.node[0].op_type][verdict] += 1
-        if verdict == "wrong" or (reason and "-v" in sys.argv):
+        if verdict in (VERDICTS[2], "wrong") or (reason and "-v" in sys.argv):
             print(verdict, case.name, " ".join(reason.split()), file=sys.stderr)
-    print("| Op | Passed | Refused | Wrong |\n|---|--:|--:|--:|")
+    print(f"| Op | {' | '.join(VERDICTS)} |\n|---|--:|--:|--:|--:|--:|")
     for op, count in [*sorted(counts.items()), (f"All {len(counts)}", sum(counts.values(), Counter()))]:
         print(f"| {op} | {' | '.join(str(count[verdict]) for verdict in VERDICTS)} |")
 

@@ -27,10 +27,7 @@ from minqat.ops.common import require
 _MAX_OPS = 200_000  # in the translated graph
 _MAX_ERRORS = 20
 _FREE_BYTES = 2**29
-_WORKING_TYPES: dict[str, np.dtype[Any]] = {
-    **dict.fromkeys(["float16", "bfloat16", "float32", "float64"], REAL),
-    **dict.fromkeys(["int2", "uint2", "int4", "uint4"], np.dtype(np.int8)),
-}
+_REAL_TYPES = {"float16", "bfloat16", "float32", "float64"}
 
 
 class _Allowance:
@@ -70,8 +67,8 @@ class Program:
         self._scopes = {node: names.unique(dotted(node.name) or dotted(node.op)) for node in graph.nodes}
         self.inputs, self.outputs, self.counts = graph.inputs, graph.outputs, survey.category_counts(graph)
         for port in self.inputs:
-            is_usual = port.dtype.kind in "biu" or port.dtype.name in _WORKING_TYPES
-            require(is_usual, f"Input {port.name!r:.80} holds {port.dtype}, which is not supported.")
+            with blaming(f"Input {port.name!r:.80}"):
+                _in_working_type(np.zeros(0, port.dtype))
         self.quantized = set(graph.quantization)
         self._weights, taken = take_weights(graph, self._scopes)
         parameters.update(taken)
@@ -169,7 +166,7 @@ def _errors_in(results: Iterable[object]) -> frozenset[MinqatError]:
 
 def _in_working_type(values: Array | np.generic[Any]) -> Array:
     """Every real constant is float32, whatever it was stored as."""
-    if values.dtype.kind in "biu":
+    if values.dtype.kind == "b" or "int" in values.dtype.name:
         return np.asarray(values)
-    require(values.dtype.name in _WORKING_TYPES, f"Tensors of {values.dtype} are not supported.")
-    return np.asarray(values, _WORKING_TYPES[values.dtype.name])
+    require(values.dtype.name in _REAL_TYPES, f"Tensors of {values.dtype} are not supported.")
+    return np.asarray(values, REAL)

@@ -256,7 +256,7 @@ def as_value(x: Operand) -> Value:
         return x
     require(x.size, "A tensor with no values is not supported here.")
     held = collapsed(x)
-    return replace(Value.of(State(finite(held)), held.shape), shape=x.shape, dtype=x.dtype)
+    return replace(Value.of(State(held), held.shape), shape=x.shape, dtype=x.dtype)
 
 
 def as_weight(x: Weight, *shape: int) -> Tensor:

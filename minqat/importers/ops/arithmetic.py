@@ -61,7 +61,7 @@ def elementwise(on_arrays: OnArrays, on_tensors: OnTensors | None, *operands: Op
 def _on_aligned(function: OnTensors, operands: Sequence[Operand]) -> Value:
     """The operands have one shape. The result is laid out like the largest."""
     batch = batch_of(operands)
-    values = [beside(x, batch).real() for x in operands]
+    values = [beside(x if isinstance(x, Value) else _finite_like(x), batch).real() for x in operands]
     first = max(values, key=lambda x: (x.varies, math.prod(x.held)))
     held = tuple(map(max, zip(*(x.held for x in values))))
     axes = [axis for axis in first.order if held[axis] > 1]
@@ -75,6 +75,10 @@ def _on_aligned(function: OnTensors, operands: Sequence[Operand]) -> Value:
         for x in values
     ]
     return replace(first, tensor=function(*tensors), held=held)
+
+
+def _finite_like(constant: Array) -> Array:
+    return np.broadcast_to(finite(collapsed(constant)), constant.shape)
 
 
 def _by_table(function: OnArrays, operands: Sequence[Operand]) -> Operand | None:

@@ -93,6 +93,7 @@ def pad(
     is_padding = np.zeros([1] * x.ndim, bool)
     for axis, before, after in zip(each_axis, *np.reshape(ints(pads), (2, -1)).tolist(), strict=True):
         require_small(x.shape[axis] + abs(before) + abs(after))
+        require(max(-before, 0) + max(-after, 0) < x.shape[axis], "It crops an axis to nothing.")
         kept = np.arange(max(-before, 0), x.shape[axis] - max(-after, 0))  # a negative margin crops
         places = np.pad(kept + 1, (max(before, 0), max(after, 0)), cast(Any, mode)) - 1
         x = take(x, axis, places)
