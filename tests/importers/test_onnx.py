@@ -205,6 +205,8 @@ MASKINGS = {
     "inverted": "f = Cast<to=1>(m) i = Sub(one, f) c = Cast<to=9>(i) h = Where(c, lowest, i) masked = Add(s, h)",
     "causal and": "c = Cast<to=9>(m)\n both = And(c, causal)\n h = Where(both, zero, infinite)\n masked = Add(s, h)",
     "causal where": "c = Equal(m, nought)\n h = Where(c, lowest, future)\n masked = Add(s, h)",
+    "causal sum": """f = Cast<to=1>(m) total = Add(future, f) c = Equal(total, zero)
+        h = Where(c, lowest, future) masked = Add(s, h)""",
     "causal fill": "masked = Where(causal, s, infinite)",
     "from the ids": "u = Unsqueeze(ids, second)\n c = Equal(u, nought)\n masked = Where(c, infinite, s)",
 }

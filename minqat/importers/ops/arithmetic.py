@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -36,6 +37,7 @@ from minqat.quant.passes.masks import STEP_SLOPES
 
 OnArrays: TypeAlias = Callable[..., Any]
 OnTensors: TypeAlias = Callable[..., Tensor]
+_FORMULAS = WeakKeyDictionary[Value, tuple[OnArrays, Sequence[Operand]]]()  # of what is computed from masks alone
 
 
 def number(x: Operand | None) -> float | None:
@@ -48,6 +50,8 @@ def elementwise(on_arrays: OnArrays, on_tensors: OnTensors | None, *operands: Op
     if not any(isinstance(x, Value) for x in operands):
         require_small(*shape) if math.prod(shape) > max(x.size for x in operands) else None
         return np.asarray(on_arrays(*operands))
+    if (result := _by_formula(on_arrays, operands)) is not None:
+        return broadcast_to(result, shape)
     operands = tuple(broadcast_to(x, shape) if isinstance(x, Value) else np.broadcast_to(x, shape) for x in operands)
     if (result := _by_table(on_arrays, operands)) is not None:
         return result
@@ -55,7 +59,20 @@ def elementwise(on_arrays: OnArrays, on_tensors: OnTensors | None, *operands: Op
     assert on_tensors is not None
     dtype = np.asarray(on_arrays(*(np.ones(1, x.dtype) for x in operands))).dtype
     require(dtype.kind not in "iu" or dtype.itemsize >= 4, f"Arithmetic in {dtype}, which wraps, is not supported.")
-    return replace(_on_aligned(on_tensors, operands), dtype=REAL if dtype.kind == "f" else dtype)
+    result = replace(_on_aligned(on_tensors, operands), dtype=REAL if dtype.kind == "f" else dtype)
+    if all(x.table is not None for x in operands if isinstance(x, Value)):
+        _FORMULAS[result] = on_arrays, operands
+    return result
+
+
+def _by_formula(function: OnArrays, operands: Sequence[Operand]) -> Operand | None:
+    """Decoders find their padding as `causal + mask == 0`. The sum is no mask, but the two steps together give one."""
+    first, *others = operands
+    if not isinstance(first, Value) or first not in _FORMULAS or any(number(x) is None for x in others):
+        return None
+    inner, masks = _FORMULAS[first]
+    numbers = [cast(Array, x).flat[0] for x in others]
+    return _by_table(lambda *levels: function(inner(*levels), *numbers), masks)
 
 
 def _on_aligned(function: OnTensors, operands: Sequence[Operand]) -> Value:
