@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -52,6 +52,7 @@ LEAST_SAMPLES = 4
 ENOUGH_SAMPLES = 32
 MOST_SAMPLES = 1024  # to calibrate on, and as many again to score on
 SOURCE_KEY = "source"  # in a model's `about`
+_FEW_CODES = 16
 _PROBED = 32  # samples that measure what each rounding does
 _TOLERATED = 0.004  # of the outputs' variation: the squared error that 8-bit activations may add, which is 24 dB
 
@@ -91,12 +92,29 @@ def ports_of(model: Module, arrays: dict[str, Array] | list[Array] | None) -> li
     return [Port(*fields) for fields in itertools.zip_longest(names, shapes or (), dtypes)]
 
 
-def too_coarse(found: Mapping[str, float], widenable: Collection[str]) -> list[str]:
-    """The fewest activations to widen, for the rest to do little harm, or no more than the weights do."""
-    remaining = sum(found[name] for name in found if name in widenable)
-    allowed, chosen = max(_TOLERATED, (sum(found.values()) - remaining) / 2), []
-    for name, harm in found.items():
-        if name in widenable and remaining > allowed:
+def _is_taken_by_outliers(quantizer: FakeQuantize) -> bool:
+    """Whether nearly all of its values, zeros aside, share a few codes."""
+    assert quantizer.observer is not None
+    for buckets, scale in zip(quantizer.observer.statistics.buckets(), np.ravel(quantizer.scale)):
+        middles = (buckets.starts + buckets.stops) / 2
+        if (counts := buckets.counts * (middles != 0)).any():
+            low, high = np.quantile(middles, [0.01, 0.99], weights=counts, method="inverted_cdf")
+            if max(high, 0) - min(low, 0) < _FEW_CODES * scale:
+                return True
+    return False
+
+
+def too_coarse(found: Mapping[str, float], narrow: Mapping[str, FakeQuantize]) -> list[str]:
+    """The activations to widen, for the rest to do little harm, or less than the weights do.
+
+    Those that outliers have taken come whatever their harm: samples that the model is sure of can hide it.
+    """
+    chosen = [name for name, quantizer in narrow.items() if _is_taken_by_outliers(quantizer)]
+    others = {name: harm for name, harm in found.items() if name in narrow and name not in chosen}
+    remaining = sum(others.values())
+    allowed = max(_TOLERATED, sum(harm for name, harm in found.items() if name not in narrow) / 2)
+    for name, harm in others.items():
+        if remaining > allowed:
             chosen.append(name)
             remaining -= harm
     return chosen
@@ -156,7 +174,7 @@ def _with_samples(
     labelled = None if labels is None else Labelled(labels, model.graph.outputs[0].shape[1:])
     job.calibrated(model, "Calibrating")
     activations = {name: each for name, each in model.quantizers.items() if isinstance(each, FakeQuantize)}
-    if narrow := {name for name, each in activations.items() if each.codes.bits < WIDE}:
+    if narrow := {name: each for name, each in activations.items() if each.codes.bits < WIDE}:
         overrides |= {glob.escape(name): {"activation_bits": WIDE} for name in too_coarse(job.harms(model), narrow)}
     if (recipe := _recipe(*widths, overrides, qat_steps > 0)) != trial_recipe:
         del model

@@ -56,6 +56,7 @@ class Role:
     is_mask: bool = False  # its result is a mask. That, and all that is made of masks alone, gets 16 bits
     weight: int | None = None  # which input is the weight
     bias: int | None = None
+    divisor: int | None = None  # which input is a divisor. If that is rounded to zero, it counts as one step
     channel_axes: int = 1  # how many of the weight's leading axes count output channels
     sites: tuple[Site, ...] = ()
     result: Site | None = None  # a result with a fixed format

@@ -68,8 +68,8 @@ def lies_on_groups(quantizer: Node, grid: QParams) -> bool:
     return grid.groups == 1 or quantizer.attrs["axes"] == (quantizer[0].ndim - 2, quantizer[0].ndim - 1)
 
 
-@rule("dropout")
-def _dropout(net: Lowering, node: Node) -> int:
+@rule("dropout", "off_zero")
+def _vanishing(net: Lowering, node: Node) -> int:
     return net.value(node[0])
 
 

@@ -214,6 +214,11 @@ def leaky_relu_slope(x: Real, below: Real, above: Real) -> Real:
 
 
 @inline
+def off_zero(x: Real, step: Real) -> Real:
+    return where(x == ZERO, step, x)
+
+
+@inline
 def hide(score: Real, mask: Real) -> Real:
     return where(absolute(mask) > HALF, _HIDDEN_SCORE, score)
 
@@ -234,6 +239,6 @@ BINARY = {
     **{f.__name__: f for f in (relu_backward, elu_backward, sigmoid_backward, tanh_backward, silu_backward)},
     **{f.__name__: f for f in (gelu_backward, abs_backward, exp_backward, sqrt_backward)},
     **{f.__name__: f for f in (erf_backward, gelu_erf_backward, hardsigmoid_backward, hardswish_backward)},
-    **{f.__name__: f for f in (softplus_backward, mish_backward, hide, hide_backward)},
+    **{f.__name__: f for f in (softplus_backward, mish_backward, hide, hide_backward, off_zero)},
     **{"maximum": larger, "log_backward": divide},
 }

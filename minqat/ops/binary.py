@@ -42,7 +42,7 @@ def _define(name: str, reference: np.ufunc, by_a: Partial, by_b: Partial, batch_
             _unbroadcast(by_b(g, a, b), b) if node.wants(1) else None,
         )
 
-    role = Role(grouped_inputs=(0, 1), grouped_result="like inputs")
+    role = Role(divisor=1 if reference is np.divide else None, grouped_inputs=(0, 1), grouped_result="like inputs")
     define(
         name, reference, infer=_infer, gradient=gradient, batch_axis=batch_axis, role=role, exact=True, overwrites=True
     )

@@ -88,3 +88,14 @@ define(
 OPS["pin"] = dataclasses.replace(OPS["fake_quantize"], name="pin", role=Role("moves", pins=True))
 define("keep_where", lambda g, inside: np.where(inside, g, 0), infer=like_first, exact=True, overwrites=True)
 define("grid_gradient", grid_gradient, infer=lambda g, x, grid, axes: grid)
+
+# What the integer model makes of a divisor: `step`, where it was rounded to zero.
+define(
+    "off_zero",
+    lambda x, step: np.where(x == 0, step, x).astype(x.dtype),
+    infer=like_first,
+    gradient=lambda node, g: [g, None],
+    batch_axis=by_sample(0),
+    role=Role("vanishes", grouped_inputs=(0,), grouped_result="like inputs"),
+    exact=True,
+)

@@ -10,7 +10,7 @@ import safetensors.numpy
 import minqat as mq
 from minqat import nn
 from minqat.compression.samples import Port, Samples
-from tests.support.own_models import normal, padding_mask, relative_error, with_an_outlier
+from tests.support.own_models import Model, normal, padding_mask, relative_error, with_an_outlier
 
 X = normal(256, 16)
 
@@ -153,3 +153,13 @@ def test_a_wrong_layout_is_told_from_a_wrong_shape(shape, hint):
     with pytest.raises(mq.MinqatError, match=r"'image' must have shape \(samples, 3, any, 5\)") as refusal:
         Samples([np.zeros(shape)], [Port("image", (3, None, 5))], 1)
     assert hint in str(refusal.value)
+
+
+def test_a_tensor_that_outliers_have_taken_is_widened_though_the_samples_show_no_harm():
+    model = with_an_outlier()
+    model.wide.weight.assign(model.wide.weight.numpy() * np.where(np.arange(17), 1e-3, 1)[:, None])
+    rare = X * (np.arange(256) % 20 == 7)[:, None]  # the wide channel is large in one sample of 20
+    saturated = Model(lambda self, x: self.inner(x) * 1e-3 + x[:, :4], inner=model)
+    model.wide.bias.assign(np.where(np.arange(17), 1, 0.1) * normal(17))
+    model.first[0].bias.assign(np.zeros(16))
+    assert "inner.wide.linear" in mq.compress(saturated, rare).metrics["overrides"]

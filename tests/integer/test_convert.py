@@ -108,8 +108,7 @@ def test_image_models(name, recipe, tmp_path):
 )
 def test_each_kind_of_layer(name, recipe, tmp_path):
     deployed, inputs = layers.converted(name, recipe)
-    rows = layers.SEEN.any(1) if name == "masks" else slice(None)  # a mean of no steps is 0 / 0 in the simulation
-    assert_follows_simulation(layers.calibrated(name, recipe)[0], [x[rows] for x in inputs])
+    assert_follows_simulation(layers.calibrated(name, recipe)[0], inputs)
     assert_same_bits(deployed, inputs, tmp_path / "model")
 
 

@@ -38,6 +38,7 @@ LEARNED_INPUTS = {
     "glu": (0, 1),
     "gru": (0, 1, 2, 3),
     "hide": (0,),
+    "off_zero": (0,),
     "learned_grids": (0,),
     "lstm": (0, 1, 2, 3, 7),
 }

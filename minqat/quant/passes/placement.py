@@ -18,10 +18,11 @@ from minqat.core.graph import Graph, replay_node
 from minqat.core.op import Shape
 from minqat.core.rewrite import Wiring
 from minqat.core.rules import Role, Site
-from minqat.core.tape import Node, setting
-from minqat.core.tensor import State, Tensor
+from minqat.core.tape import Node, no_grad, setting
+from minqat.core.tensor import State, Tensor, call
 from minqat.formats.codes import Codes
 from minqat.formats.qparams import QParams
+from minqat.ops.grid import ROWS, GridRows
 from minqat.ops.normalize import NORMALISED_SCALE
 from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.learned import LearnedFakeQuantize, LearnedWeightQuantizer
@@ -68,6 +69,13 @@ class _Uses:
             for tensor in node.operands
             if len(wiring.consumers(tensor)) == 1
         }
+
+
+def _off_zero(divisor: Tensor, grid: Tensor) -> Tensor:
+    with no_grad():
+        rows = GridRows(*[grid[row] for row in range(ROWS)])
+        step = (rows.scale * rows.enabled).reshape((-1, 1) if grid.shape[1] > 1 else ())
+    return call("off_zero", divisor, step)
 
 
 class Placement:
@@ -134,6 +142,9 @@ class Placement:
             return replay_node(node, arguments)
         if role.kind != "vanishes":
             self._round_constants(node, role, arguments)
+        if role.divisor is not None and (source := self._rounded_by.get(node[role.divisor].key)):
+            with setting(scope=node.name):
+                arguments[role.divisor] = _off_zero(arguments[role.divisor], self._grid_of(source))
         inner = [self._site_quantizer(node.name, site) for site in role.sites]
         if inner:
             arguments[-len(inner) :] = [quantizer and self._grid_of(quantizer) for quantizer in inner]

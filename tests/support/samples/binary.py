@@ -13,3 +13,11 @@ def _binary_samples(rng):
 
 
 SAMPLES.update(dict.fromkeys(("add", "subtract", "multiply", "divide", "maximum"), _binary_samples))
+
+
+def _off_zero_samples(rng):
+    yield Sample(normal(rng, 3, 19), np.array(0.25, np.float32))
+    yield Sample(np.rint(normal(rng, 2, 3, 19)), np.float32([[1], [2], [0]]), smooth=False)
+
+
+SAMPLES["off_zero"] = _off_zero_samples
