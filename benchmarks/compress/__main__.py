@@ -30,7 +30,9 @@ BATCH = 8
 
 
 def in_onnx_runtime(path):
-    session = onnxruntime.InferenceSession(path)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(path, options)
 
     def run(inputs):
         if any(each.shape[0] == 1 for each in session.get_inputs()) and len(next(iter(inputs.values()))) > 1:
@@ -106,7 +108,8 @@ def peers(source, samples, folder):
     out = folder / "peer.onnx"
     if source.suffix == ".tflite":
         write_float_onnx(source, samples, source := folder / "float.onnx")
-    static = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+    unsigned = {"per_channel": True, "weight_type": quantization.QuantType.QUInt8}  # signed ones saturate without VNNI
+    static = unsigned | {"activation_type": quantization.QuantType.QUInt8}
     settings = [("MinMax", None), ("Percentile", None)]
     if source.stem in TRANSFORMERS:
         settings = [("MinMax", None), ("MinMax", ["MatMul", "Gemm", "Conv"])]
@@ -116,7 +119,7 @@ def peers(source, samples, folder):
         quantization.quantize_static(source, out, Reader(some), **static, **options)
         yield f"static {method}{', products only' if ops else ''}", in_onnx_runtime(out)
     if source.stem in TRANSFORMERS:
-        quantization.quantize_dynamic(source, out, per_channel=True, op_types_to_quantize=["MatMul", "Gemm"])
+        quantization.quantize_dynamic(source, out, op_types_to_quantize=["MatMul", "Gemm"], **unsigned)
         yield "dynamic", in_onnx_runtime(out)
 
 
@@ -159,5 +162,6 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", default=["resnet8", "kws", "resnet18", "minilm", "distilbert", "vit"])
     parser.add_argument("--no-peer", action="store_true")
     options = parser.parse_intermixed_args()
+    onnxruntime.set_default_logger_severity(3)
     for model_name in options.names:  # from the smallest, since the peak of memory is over all so far
         measure(options.folder, model_name, not options.no_peer)
