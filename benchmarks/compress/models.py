@@ -72,9 +72,11 @@ class Writer:
         inputs = {key: torch.from_numpy(values[:2]) for key, values in calibration.items() if key != "labels"}
         if isinstance(model, transformers.PreTrainedModel):
             model = FirstOutput(model, list(inputs), options)
-        axes = {key: {0: "batch"} for key in inputs}
         path, arguments = self.folder / f"{name}.onnx", tuple(inputs.values())
-        torch.onnx.export(model.eval(), arguments, path, input_names=list(inputs), dynamic_axes=axes, dynamo=dynamo)
+        axes = {"dynamic_axes": {key: {0: "batch"} for key in inputs}}
+        if dynamo:
+            axes = {"dynamic_shapes": (tuple({0: torch.export.Dim.AUTO} for _ in inputs),)}
+        torch.onnx.export(model.eval(), arguments, path, input_names=list(inputs), dynamo=dynamo, **axes)
 
     def photographs(self, mean, deviation, crop=0.875):
         """Every eighth calibrates, and no other is used for that."""
