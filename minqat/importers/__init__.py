@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 __all__ = ["ForeignGraph", "SupportedOp", "import_model", "read_model", "supported_ops"]
 
+_ONNX_IN_CAPITALS = {"GRU", "LRN", "LSTM", "RNN"}  # any other op in capitals is TFLite's
+
 
 def import_model(path: PathLike, shapes: Mapping[str, Sequence[int]] | None = None) -> ImportedModel:
     """An ONNX or TFLite file as a module that can be trained and prepared. A quantized one keeps its grids.
@@ -37,6 +39,8 @@ def read_model(path: PathLike) -> ForeignGraph:
         with Path(path).open("rb") as file:
             package = "tflite" if file.read(8)[4:] == b"TFL3" else "onnx"
         with blaming(f"Cannot read {path}"):
+            if Path(path).stat().st_size >= 2**31:
+                raise MinqatError("It is larger than 2 GB. A larger ONNX model keeps its weights as external data.")
             if Path(path).suffix == ".tflite" and package != "tflite":
                 raise MinqatError("It does not begin as a TFLite file does.")
             if importlib.util.find_spec(package) is None:
@@ -63,6 +67,3 @@ def supported_ops() -> list[SupportedOp]:
         format = "TFLite" if name.isupper() and name not in _ONNX_IN_CAPITALS else "ONNX"
         ops.append(SupportedOp(format, name, translation.reach, translation.note))
     return sorted([SupportedOp("ONNX", "Constant", "constants", ""), *ops])
-
-
-_ONNX_IN_CAPITALS = {"GRU", "LRN", "LSTM", "RNN"}

@@ -37,13 +37,8 @@ def note_quantization(graph: ForeignGraph) -> None:
     reads = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
     for index, node in enumerate(graph.nodes):
         with blaming(node):
-            if node.op == "Cast" and _holds(node.attrs["to"], graph.quantization.get(node.inputs[0])):
-                graph.nodes[index] = node = dataclasses.replace(node, op="Identity", attrs={})
-            if node.op == "Clip" and (grid := graph.quantization.get(node.inputs[0])) and reads[node.inputs[0]] == 1:
-                given = zip((*node.inputs[1:], "", ""), (grid.qmin, grid.qmax))  # a grid of fewer bits
-                low, high = (int(constants[name].item()) if name else limit for name, limit in given)
-                graph.quantization[node.inputs[0]] = dataclasses.replace(grid, qmin=low, qmax=high)
-                graph.nodes[index] = node = dataclasses.replace(node, op="Identity", inputs=node.inputs[:1])
+            if node.op in ("Cast", "Clip") and node.inputs[0] in graph.quantization:
+                graph.nodes[index] = node = _absorbed(node, graph, constants, reads[node.inputs[0]])
             for codes, scale, zero_point in CODES.get(node.op, ()):
                 name = node.outputs[0] if codes < 0 else node.inputs[codes]
                 grid = grid_of(graph, constants, node, name, [*node.inputs, "", ""][scale:][: 1 + zero_point - scale])
@@ -60,13 +55,20 @@ def note_quantization(graph: ForeignGraph) -> None:
                 )
                 graph.quantization[node.outputs[0]] = grid
     for node in reversed(graph.nodes):  # a table of codes may be dequantized only after it is looked up
-        grid = graph.quantization.get(node.outputs[0]) if node.op in _KEEP_CODES else None
-        if grid and grid.scale.size == 1:
-            graph.quantization.setdefault(node.inputs[0], grid)
+        if node.op in _KEEP_CODES and (later := graph.quantization.get(node.outputs[0])) and later.scale.size == 1:
+            graph.quantization.setdefault(node.inputs[0], later)
 
 
-def _holds(dtype: str, grid: Quantization | None) -> bool:
-    return grid is not None and "int" in dtype and ml_dtypes.iinfo(dtype).min == grid.qmin
+def _absorbed(node: ForeignNode, graph: ForeignGraph, constants: Mapping[str, Array], readers: int) -> ForeignNode:
+    """PyTorch's exporter casts codes to their own type, and clips them for a grid of fewer bits."""
+    grid = graph.quantization[node.inputs[0]]
+    if node.op == "Clip" and readers == 1:
+        given = zip((*node.inputs[1:], "", ""), (grid.qmin, grid.qmax))
+        low, high = (int(constants[name].item()) if name else limit for name, limit in given)
+        graph.quantization[node.inputs[0]] = dataclasses.replace(grid, qmin=low, qmax=high)
+    elif node.op == "Clip" or "int" not in node.attrs["to"] or ml_dtypes.iinfo(node.attrs["to"]).max != grid.qmax:
+        return node
+    return ForeignNode(node.name, "Identity", node.inputs[:1], node.outputs)
 
 
 def _with_derived_constants(graph: ForeignGraph) -> dict[str, Array]:

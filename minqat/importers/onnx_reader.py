@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping
@@ -14,10 +15,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
-from minqat.core.errors import MinqatError
 from minqat.core.op import Array
 from minqat.importers.foreign import MAX_NODES, Body, ForeignGraph, ForeignNode, Names, Port, blaming
 from minqat.importers.onnx_codes import note_quantization
+from minqat.nn.layers import require_weights_fit
 from minqat.ops.common import require
 
 OLDEST_OPSET = 7  # the first that broadcasts as NumPy does
@@ -26,11 +27,12 @@ _ALSO_STANDARD = {"QuantizeLinear", "DequantizeLinear", "Gelu"}  # in ONNX Runti
 
 
 def read_onnx(path: Path) -> ForeignGraph:
-    require(path.stat().st_size < 2**31, "An ONNX file cannot be larger than 2 GB.")
-    try:
-        model = onnx.load_model_from_string(path.read_bytes())
-    except DecodeError:
-        raise MinqatError("It is neither an ONNX nor a TFLite model, or it is cut short or damaged.") from None
+    model = onnx.ModelProto()
+    if path.stat().st_size:
+        try:  # from a map of the file, so that a large one of something else is refused without being read
+            model.ParseFromString(np.memmap(path, mode="r").data)
+        except DecodeError:
+            model.Clear()
     require(model.graph.output, "It is neither an ONNX nor a TFLite model, or it is cut short or damaged.")
     graph = _Reader(model, path).graph
     graph.check()
@@ -143,6 +145,8 @@ class _Reader:
         size, offset = file.stat().st_size, int(entries.get("offset", 0))
         length = int(entries.get("length", size - offset))
         require(0 <= offset <= offset + length <= size, f"Its data lies beyond the end of {file.name}.")
+        require_weights_fit(*tensor.dims)
+        require(length <= 8 * math.prod(tensor.dims), "Its data is longer than its shape needs.")
         if file not in self._unread:
             self._unread[file] = 4 * size  # tied weights may share their bytes, but not without end
             self.graph.stored_bytes += size

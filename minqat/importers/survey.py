@@ -10,7 +10,7 @@ from minqat.importers.foreign import ForeignGraph, ForeignNode, Port
 from minqat.importers.onnx_codes import computes_on_codes
 from minqat.importers.ops import TRANSLATIONS
 
-READS_SHAPE = {"Shape", "Size", "SHAPE", "ZEROS_LIKE"}
+_READS_SHAPE = {"Shape", "Size", "SHAPE", "ZEROS_LIKE"}
 _LOOKUPS = {"Gather": (0, 1), "GATHER": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}  # where the table and the indices are
 # The next two are in lower case and without underscores, which serves both formats.
 _PASS_INDICES = {
@@ -19,16 +19,8 @@ _PASS_INDICES = {
     "selectv2", "clip", "min", "max", "minimum", "maximum", "mod", "floormod",
 }  # fmt: skip
 _GIVE_FLAGS = {
-    "equal",
-    "notequal",
-    "greater",
-    "less",
-    "greaterorequal",
-    "lessorequal",
-    "greaterequal",
-    "lessequal",
-    "isnan",
-}
+    "equal", "notequal", "greater", "less", "greaterorequal", "lessorequal", "greaterequal", "lessequal", "isnan",
+}  # fmt: skip
 _HINTS = {
     "DynamicQuantizeLinear": "import the float model that this one was made from",
     **dict.fromkeys(["ArgMax", "ARG_MAX", "TopK", "TOPK_V2"], "export the model with its scores as the output"),
@@ -47,7 +39,7 @@ def needed_nodes(graph: ForeignGraph) -> list[ForeignNode]:
 
 def value_inputs(node: ForeignNode) -> Sequence[str]:
     """Those of which it reads more than the shape or the type."""
-    return () if node.op in READS_SHAPE else node.inputs[:1] if node.op == "CastLike" else node.inputs
+    return () if node.op in _READS_SHAPE else node.inputs[:1] if node.op == "CastLike" else node.inputs
 
 
 def varying_tensors(graph: ForeignGraph) -> set[str]:

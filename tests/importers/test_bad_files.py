@@ -1,5 +1,6 @@
 """Files that cannot be imported say why, and do no harm."""
 
+import sys
 import tracemalloc
 
 import numpy as np
@@ -16,6 +17,14 @@ def refusal(path):
     with pytest.raises(mq.MinqatError) as caught:
         mq.import_model(path)
     return str(caught.value)
+
+
+def refusal_and_memory(path):
+    tracemalloc.start()
+    try:
+        return refusal(path), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
@@ -53,6 +62,21 @@ def test_other_files_are_refused(name, content, tmp_path):
     assert refusal(tmp_path / name).startswith("Cannot read")
 
 
+@pytest.mark.parametrize(("size", "message"), [(2**30, "neither an ONNX nor"), (2**33, "larger than 2 GB")])
+def test_a_huge_file_is_refused_unread(size, message, tmp_path):
+    with (tmp_path / "model.onnx").open("wb") as file:
+        file.truncate(size)
+    found, peak = refusal_and_memory(tmp_path / "model.onnx")
+    assert message in found
+    assert peak < 10e6
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    path = test_tflite.slices(tmp_path)[0]
+    monkeypatch.setitem(sys.modules, "tflite", None)
+    assert "pip install 'minqat[tflite]'" in refusal(path)
+
+
 GROWING = {
     "filled": "c = ConstantOfShape(huge)\n y = Add(x, c)",
     "range": "r = Range(zero, far, one)\n y = Add(x, r)",
@@ -74,11 +98,7 @@ def test_a_small_file_cannot_ask_for_much_memory(name, tmp_path):
     path = write_onnx(
         tmp_path, f"(float[1, 1] x) => (y) {{ {GROWING[name]} }}", wide=[1, 2**21], margins=[0, 1, 0, 1], **numbers
     )
-    tracemalloc.start()
-    try:
-        message, peak = refusal(path), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    message, peak = refusal_and_memory(path)
     assert any(words in message for words in ("too large", "larger than its file", "too many steps"))
     assert peak < 700e6
 

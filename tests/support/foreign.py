@@ -27,9 +27,9 @@ def write_onnx(folder, text, opset=20, **constants):
     return folder / "model.onnx"
 
 
-def reference(path, *inputs):
+def reference(path, *inputs, output=0):
     evaluator = ReferenceEvaluator(str(path))
-    return evaluator.run(None, dict(zip(evaluator.input_names, inputs)))[0]
+    return evaluator.run(None, dict(zip(evaluator.input_names, inputs)))[output]
 
 
 def converted(model, *inputs):
