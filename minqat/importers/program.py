@@ -18,7 +18,7 @@ from minqat.importers.loops import unroll_loops
 from minqat.importers.ops import TRANSLATIONS
 from minqat.importers.ops.quantized import pinned
 from minqat.importers.ops.registry import given_inputs
-from minqat.importers.rewrites import without_dynamic_rounding, without_infinite_padding
+from minqat.importers.rewrites import with_gains_last, without_dynamic_rounding, without_infinite_padding
 from minqat.importers.values import MAX_ACTIVATION, REAL, MixingError, Operand, Value, require_small
 from minqat.importers.weights import take_weights
 from minqat.nn.module import Parameter
@@ -64,6 +64,8 @@ class Program:
         self._scopes: dict[ForeignNode, str] = {}
         self._fold_constants()
         without_infinite_padding(graph)
+        with_gains_last(graph)
+        graph.nodes = survey.needed_nodes(graph)
         self._scopes = {node: names.unique(dotted(node.name) or dotted(node.op)) for node in graph.nodes}
         self.inputs, self.outputs, self.counts = graph.inputs, graph.outputs, survey.category_counts(graph)
         for port in self.inputs:

@@ -1,4 +1,4 @@
-"""The two idioms of foreign graphs that cannot be left for `prepare`, since no translation of their parts would do."""
+"""The few idioms of foreign graphs that `prepare` could not make out once their parts had been translated."""
 
 from __future__ import annotations
 
@@ -56,3 +56,24 @@ def without_infinite_padding(graph: ForeignGraph) -> None:
             graph.constants[name := f"{node.outputs[0]}/margins"] = margins.T
             inputs = node.inputs[0], name, "", *node.inputs[3:]
             graph.nodes[index] = dataclasses.replace(node, op="Pad", inputs=inputs, attrs={"mode": "edge"})
+
+
+def with_gains_last(graph: ForeignGraph) -> None:
+    """Keras normalises as `centred * (inverse * gain)`. With the gain outside, `prepare` knows the layer norm."""
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+
+    def is_product(node: ForeignNode | None) -> bool:
+        if node is None or node.op not in ("Mul", "MUL") or node.outputs[0] in graph.quantization:
+            return False
+        return node.attrs.get("fused_activation_function", "NONE") == "NONE"
+
+    nodes = []
+    for node in graph.nodes:
+        if is_product(node) and is_product(factor := makers.get(node.inputs[1])) and factor:
+            inverse, gain = factor.inputs
+            if gain in graph.constants and inverse in makers and makers[inverse].op in ("RSQRT", "Reciprocal"):
+                normalised = f"{node.outputs[0]}/normalised"
+                nodes.append(ForeignNode(node.name, "Mul", (node.inputs[0], inverse), (normalised,)))
+                node = ForeignNode(node.name, "Mul", (normalised, gain), node.outputs)
+        nodes.append(node)
+    graph.nodes = nodes

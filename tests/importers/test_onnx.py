@@ -157,6 +157,25 @@ def test_images_stay_channels_last_and_batch_norm_is_folded(tmp_path):
     assert ops.count("multiply") == 1  # PRelu's
 
 
+def test_the_layer_norm_of_keras_becomes_one_op(tmp_path):
+    text = f"""({TOKENS}) => (y) {{
+        mean = ReduceMean(x, last)
+        centred = Sub(x, mean)
+        squares = Mul(centred, centred)
+        variance = ReduceMean(squares, last)
+        safe = Add(variance, epsilon)
+        root = Sqrt(safe)
+        inverse = Reciprocal(root)
+        factor = Mul(inverse, gain)
+        scaled = Mul(centred, factor)
+        y = Add(scaled, bias)
+    }}"""
+    path, x = write_onnx(tmp_path, text, last=[-1], epsilon=1e-3, gain=(4,), bias=(4,)), normal(3, 5, 4)
+    model = mq.import_model(path).to("numpy")
+    assert relative_error(model(x), reference(path, x)) < 1e-6
+    assert ops_of(mq.prepare(model, x)) == ["fake_quantize", "layer_norm", "fake_quantize"]
+
+
 def test_a_copy_trains_apart_from_the_original(tmp_path):
     model, x = block(tmp_path), normal(16, 4, 6, 5)
     assert set(model.state_dict()) == {"w", "gain", "slope", "dense"}  # b serves as a running mean too
