@@ -108,6 +108,8 @@ def peers(source, samples, folder):
     out = folder / "peer.onnx"
     if source.suffix == ".tflite":
         write_float_onnx(source, samples, source := folder / "float.onnx")
+    elif onnx.load(source, load_external_data=False).opset_import[0].version < 13:  # too old for scales by channel
+        onnx.save(onnx.version_converter.convert_version(onnx.load(source), 17), source := folder / source.name)
     unsigned = {"per_channel": True, "weight_type": quantization.QuantType.QUInt8}  # signed ones saturate without VNNI
     static = unsigned | {"activation_type": quantization.QuantType.QUInt8}
     settings = [("MinMax", None), ("Percentile", None)]

@@ -38,6 +38,7 @@ class _Layout:
         self._batched = [graph.is_batched(tensor) for tensor in tensors]
         self._names, self._grids = zip(*network.values())
         self._codes: dict[int, Array] = {}  # of constants, which are added in the layout that each reader wants
+        self._before_reshape: dict[int, int] = {}
         self._made: dict[tuple[Any, ...], int] = {}  # the layers that the pass adds
         self._held = [_Held(index, self._plain(index)) for index in range(len(network.inputs))]
         self._new_shapes = self._shapes[: len(network.inputs)]
@@ -91,6 +92,12 @@ class _Layout:
         if layer.op == "constant":
             self._codes[result] = layer.constants["codes"]
             return [_Held(-1, self._plain(result))]
+        if layer.op == "reshape":
+            self._before_reshape[result] = reads[0]
+        if layer.op == "sum" and (terms := self._terms_as_held(reads[0], layer.constants["axis"])) is not None:
+            stacks, _, width = self._new_shapes[terms]
+            along = dataclasses.replace(layer, inputs=(terms,), constants={**layer.constants, "axis": 1})
+            return [_Held(self._add(along, (stacks, 1, width)), self._plain(result))]
         if all(self._batched[value] and self._shapes[value][0] == 1 == shape[0] for value in reads):
             source, present = self._held[reads[0]]
             if layer.op == "transpose":
@@ -106,6 +113,26 @@ class _Layout:
         results = range(result, result + (len(layer.grids) or 1))
         first = self._add(dataclasses.replace(layer, inputs=operands), *[self._shapes[each] for each in results])
         return [_Held(first + each - result, self._plain(each)) for each in results]
+
+    def _terms_as_held(self, value: int, axis: int) -> int | None:
+        """For a sum over axes that a reshape has joined, such as an image's: (stacks, terms, width), with no transpose."""
+        source, joined = self._before_reshape.get(value), self._shapes[value]
+        if source is None or not self._batched[source] or self._shapes[source][0] != 1:
+            return None
+        shape, (held, order) = self._shapes[source], self._held[source]
+        outer, stored = math.prod(joined[:axis]), _long_axes(shape, order)
+        summed = [at for at in stored if outer <= math.prod(shape[:at]) < outer * joined[axis]]
+        if (
+            not summed
+            or math.prod(shape[at] for at in summed) != joined[axis]
+            or math.prod(shape[: min(summed)]) != outer
+        ):
+            return None
+        before, after = stored[: stored.index(summed[0])], stored[stored.index(summed[0]) + len(summed) :]
+        if before + after != [at for at in sorted(stored) if at not in summed]:
+            return None
+        stacks, width = (math.prod(shape[at] for at in axes) for axes in (before, after))
+        return self._reshaped(value, held, (stacks, joined[axis], width))
 
     def _through_reshape(self, value: int, shape: Shape) -> Order | None:
         """The order of a reshape's result, if it only adds or drops axes of one entry."""

@@ -166,3 +166,13 @@ def test_any_graph_on_cpu_and_in_c(seed, tmp_path):
     model, x = random_model(seed, ANY)
     np.testing.assert_equal(model.to("cpu")(x), model(x))
     assert_selftest_passes(model, tmp_path, *SANITIZERS)
+
+
+def test_a_mean_over_an_image_takes_it_as_it_lies():
+    x = np.random.default_rng(0).standard_normal((2, 3, 4, 5), np.float32)
+    prepared = mq.prepare(nn.Sequential(nn.Conv2d(3, 6, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()).to("numpy"), x)
+    mq.calibrate(prepared, x)
+    model = mq.convert(prepared)
+    ops = [node.op.name for node in without_transposes(model.network).graph()[0].needed()]
+    assert ops.count("transpose") == 1  # the input's
+    np.testing.assert_array_equal(model(x), list(model.network.values())[-1][1].dequantize(model.trace(x).popitem()[1]))
