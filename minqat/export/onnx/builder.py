@@ -23,6 +23,21 @@ def typed(name: str, *shape: int | str | None, dtype: DTypeLike = np.float32) ->
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
 
+def _code_bits(grid: QParams) -> int:
+    """Groups take 16, because ONNX Runtime up to 1.31 fuses 8-bit sites into ops that have only one scale."""
+    return 8 if grid.groups == 1 and grid.qmin >= -(2**7) and grid.qmax < 2**7 else 16
+
+
+def _weight_bits(codes: Array, zero: Array | None) -> int:
+    needed = max(signed_bits(codes), 0 if zero is None else signed_bits(zero))
+    return next(size for size in _TYPES if size >= needed)
+
+
+def _zero_points(step: Step) -> Array | None:
+    zero = step.get("weight_zero")
+    return None if zero is None else zero.ravel()
+
+
 class Builder:
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
@@ -93,7 +108,7 @@ class Builder:
     def weight(self, codes: Array, scale: Array, zero: Array | None = None, axis: int = 0, bits: int = 0) -> str:
         """Constant codes as reals, with a scale for each index of `axis`, or one. By default in the fewest bits."""
         zero = np.zeros(scale.shape, np.int64) if zero is None else zero
-        bits = bits or next(size for size in _TYPES if size >= max(signed_bits(codes), signed_bits(zero)))
+        bits = bits or _weight_bits(codes, zero)
         scale = np.clip(scale, np.finfo(np.float32).tiny, np.finfo(np.float32).max)
         if bits == 8 and max(int(codes.max()), -int(codes.min())) > 64:
             # Without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in 16 bits, and they would saturate.
@@ -103,14 +118,30 @@ class Builder:
         inputs = stored[0], self.constant(scale), stored[1]
         return self("DequantizeLinear", *inputs, **({"axis": axis} if scale.ndim else {}))
 
-    def matrix(self, step: Step, scale: Array) -> str:
-        """A layer's weight as (inputs, outputs), with any groups side by side."""
-        codes, zero = step["weight"].reshape(scale.size, -1).T, step.get("weight_zero")
-        return self.weight(codes, scale.ravel(), None if zero is None else zero.ravel(), axis=1)
+    def _unfused(self, codes: Array, scale: Array, zero: Array | None, axis: int) -> str:
+        """A weight behind a Squeeze, which keeps it from being fused with its reader. That op then runs in float."""
+        return self("Squeeze", self.weight(codes[None], scale, zero, axis + 1), self.sizes(0))
+
+    def matrix(self, step: Step, scale: Array, reads: QParams) -> str:
+        """A layer's weight as (inputs, outputs), with any groups side by side. It multiplies values on `reads`."""
+        codes, zero = step["weight"].reshape(scale.size, -1).T, _zero_points(step)
+        bits = _weight_bits(codes, zero)
+        if bits > 8 or bits == 8 == _code_bits(reads):
+            return self.weight(codes, scale.ravel(), zero, axis=1)
+        # ONNX Runtime has no integer product for these, and its MatMulNBits would round the values to 8 bits anew.
+        return self._unfused(codes, scale.ravel(), zero, axis=1)
+
+    def kernels(self, step: Step, codes: Array, scale: Array) -> str:
+        """A layer's weight for a Conv, from its `codes` in that op's order."""
+        zero = _zero_points(step)
+        if zero is None or zero.min() == zero.max():
+            return self.weight(codes, scale.ravel(), zero)
+        # ONNX Runtime up to 1.26 would make a QLinearConv, and then refuse its several zero points.
+        return self._unfused(codes, scale.ravel(), zero, axis=0)
 
     def rounded(self, x: str, grid: QParams, rank: int = 2) -> str:
         """A rounding site. ONNX saturates at the ends of a type, so a narrower grid is clipped first."""
-        bits = 8 if grid.qmin >= -(2**7) and grid.qmax < 2**7 else 16
+        bits = _code_bits(grid)
         if grid.rectified:
             x = self("Relu", x)
         if (grid.qmin, grid.qmax) != (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1):

@@ -34,16 +34,17 @@ def _has_narrow_padding(window: Window) -> bool:
     return all(margin < size for margin, size in zip(window.padding, 2 * window.kernel))
 
 
-def _padded(g: Builder, images: str, window: Window, fill: float) -> tuple[str, Window]:
+def _padded(g: Builder, step: Step, images: str, window: Window, fill: float) -> tuple[str, Window]:
+    """The rounding changes no value. It keeps ONNX Runtime from folding the padding back in, and then refusing it."""
     padded = g("Pad", images, g.sizes(0, 0, *window.padding[:2], 0, 0, *window.padding[2:]), g.constant(fill))
-    return padded, window._replace(padding=NO_MARGINS)
+    return g.rounded(padded, step.inputs[0].grid), window._replace(padding=NO_MARGINS)
 
 
 def conv(g: Builder, step: Step) -> None:
-    (images, window), (x,), zero = _enter(g, step), step.inputs, step.get("weight_zero")
+    (images, window), (x,) = _enter(g, step), step.inputs
     unit = (step["multiplier"] * 2.0 ** -step["shift"]).ravel() * step.out.grid.scale
     kernels = step["weight"].reshape(unit.size, *window.kernel, -1).transpose(TO_FIRST)
-    weight = g.weight(kernels, unit / x.grid.scale, None if zero is None else zero.ravel())
+    weight = g.kernels(step, kernels, unit / x.grid.scale)
     bias = [] if step.get("bias") is None else [g.weight(step["bias"].ravel(), unit, bits=32)]
     _leave(g, step, g("Conv", images, weight, *bias, group=x.shape[3] // kernels.shape[1], **_attributes(window)))
 
@@ -51,7 +52,7 @@ def conv(g: Builder, step: Step) -> None:
 def max_pool(g: Builder, step: Step) -> None:
     (images, window), grid = _enter(g, step), step.out.grid
     if not _has_narrow_padding(window):
-        images, window = _padded(g, images, window, (grid.qmin - grid.zero_point[0]) * grid.scale[0])
+        images, window = _padded(g, step, images, window, (grid.qmin - grid.zero_point[0]) * grid.scale[0])
     _leave(g, step, g("MaxPool", images, **_attributes(window)))
 
 
@@ -65,7 +66,7 @@ def avg_pool(g: Builder, step: Step) -> None:
     if _has_narrow_padding(window) and (counts_all or counts_none):
         means = g("AveragePool", images, count_include_pad=int(counts_all), **_attributes(window))
     else:
-        images, window = _padded(g, images, window, 0)
+        images, window = _padded(g, step, images, window, 0)
         factors = g.constant(window.taps / sizes.reshape(step.out.shape[1:3]))
         means = g("Mul", g("AveragePool", images, **_attributes(window)), factors)
     _leave(g, step, means)

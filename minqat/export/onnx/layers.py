@@ -5,25 +5,20 @@ The model file has no weight scales, so each is recovered from the multiplier th
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
 
-from minqat.core.errors import MinqatError
 from minqat.core.op import Array
 from minqat.export.onnx import images, recurrent
-from minqat.export.onnx.builder import Builder, typed
+from minqat.export.onnx.builder import Builder
 from minqat.export.onnx.windows import over_windows, windows_read_by
 from minqat.formats.qparams import by_group
 from minqat.integer.fixed_point import Q15
-from minqat.integer.model import IntegerModel
-from minqat.integer.network import Input
 from minqat.integer.ops.normalize import NORMALISED_BITS
 from minqat.integer.ops.patches import patch_sources
-from minqat.integer.steps import Step, Steps, Value
+from minqat.integer.steps import Step, Value
 from minqat.ops.attention import visible
 from minqat.ops.masks import HIDDEN_SCORE
 from minqat.ops.normalize import NORMALISED_SCALE
@@ -88,7 +83,9 @@ def _take(g: Builder, step: Step) -> str:
     """Index -1 finds the zero that is put after the last."""
     x, axis, indices = g[step.inputs[0]], step["axis"], step["indices"]
     if indices.min() < 0:
-        x = g("Pad", x, g.sizes(0, 1), "", g.sizes(axis))
+        # With every axis listed: ONNX Runtime overlooks Pad's `axes` when it moves a Transpose past it.
+        ends = np.eye(len(step.inputs[0].shape), dtype=int)[axis]
+        x = g("Pad", x, g.sizes(*0 * ends, *ends))
     return g("Gather", x, g.constant(indices, np.int32), axis=axis)
 
 
@@ -100,10 +97,9 @@ def _linear(g: Builder, step: Step) -> str:
     bias = None if step.get("bias") is None else g.weight(step["bias"].ravel(), unit.ravel(), bits=32)
     patches = windows_read_by(g, step, math.prod(groups) * inputs)
     if patches and inputs % math.prod(patches["kernel"]) == 0:  # or else a group would end within a channel
-        kernel, zero = step["weight"].reshape(scale.size, -1, *patches["kernel"]), step.get("weight_zero")
-        weight = g.weight(kernel, scale.ravel(), None if zero is None else zero.ravel())
+        weight = g.kernels(step, step["weight"].reshape(scale.size, -1, *patches["kernel"]), scale)
         return over_windows(g, "Conv", patches, step, weight, *filter(None, [bias]), group=math.prod(groups))
-    matrix = g.matrix(step, scale)
+    matrix = g.matrix(step, scale, x.grid)
     if groups:
         matrices = g("Transpose", g.reshape(matrix, (inputs, *groups, outputs)), perm=(1, 0, 2))
         rows = g("Transpose", g.reshape(g[x], (-1, *groups, inputs)), perm=(1, 0, 2))
@@ -235,38 +231,3 @@ def _attention(g: Builder, step: Step) -> str:
     if shared:
         return g("ReduceMean", mixed, g.sizes(1), keepdims=0)
     return g.reshape(g("Transpose", mixed, perm=(0, 2, 1, 3)), step.out.shape)
-
-
-def _taken(g: Builder, name: str, spec: Input) -> str:
-    """An input of any dtype, as float32 or as int32 indices."""
-    if spec.grid is None and spec.dtype == np.int64:  # an index out of range must not wrap into it
-        name = g("Clip", name, g.constant(-1, np.int64), g.constant(2**31 - 1, np.int64))
-    return g("Cast", name, to=TensorProto.FLOAT if spec.grid else TensorProto.INT32) if spec.declared else name
-
-
-def build(model: IntegerModel, opset: int) -> ModelProto:
-    g, steps = Builder(), Steps(model.network)
-    inputs = [g.unique(each.name) for each in model.inputs]
-    outputs = [g.unique(name) for name in model.network.output_names]
-    for g.scope, spec, value in zip(inputs, model.inputs, steps.inputs):
-        g.make(value, _taken(g, g.scope, spec))
-    for step in steps.steps:
-        g.scope, op = step.layer.name, step.layer.op
-        if op not in WRITERS:
-            raise MinqatError(f"Cannot export {step.layer.name} to ONNX: the op {op!r} has no ONNX form.")
-        result, g.makers[step.out] = WRITERS[op](g, step), step
-        if result:
-            g.make(step.out, result)
-    g.nodes += [helper.make_node("Identity", [g[value]], [name]) for name, value in zip(outputs, steps.outputs)]
-    constants = g.prune(outputs)
-    graph = g.graph(
-        "minqat",
-        [typed(name, "batch", *spec.shape, dtype=spec.dtype) for name, spec in zip(inputs, model.inputs)],
-        [typed(name, "batch", *value.shape[1:]) for name, value in zip(outputs, steps.outputs)],
-    )
-    graph.initializer.extend(constants)
-    result = helper.make_model_gen_version(
-        graph, opset_imports=[helper.make_opsetid("", opset)], producer_name="minqat"
-    )
-    helper.set_model_props(result, {"minqat": json.dumps(model.about)})
-    return result

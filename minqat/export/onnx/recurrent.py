@@ -8,10 +8,12 @@ from minqat.export.onnx.builder import Builder, typed
 from minqat.integer.fixed_point import Q12, Q15
 from minqat.integer.steps import Step
 
+_SWAP = (1, 0, 2)  # the batch and time
+
 
 def _matrix(g: Builder, step: Step) -> str:
     to_gate = step["recurrent_multiplier"][1] * 2.0 ** -step["shift"][0]
-    return g.matrix(step, to_gate * Q12.scale[0] / step.out.grid.scale[0])
+    return g.matrix(step, to_gate * Q12.scale[0] / step.out.grid.scale[0], step.out.grid)
 
 
 def _scan(g: Builder, step: Step, body: Builder, x: str, old: Sequence[str], new: Sequence[str]) -> list[str]:
@@ -21,16 +23,17 @@ def _scan(g: Builder, step: Step, body: Builder, x: str, old: Sequence[str], new
     outputs = [typed(name, None, width) for name in (*new, body("Identity", new[0]))]
     zeros = g("ConstantOfShape", g("Concat", g("Shape", g[projected], end=1), g.sizes(width), axis=0))
     first = [g[each] if each else zeros for each in state]
-    loop = {"num_scan_inputs": 1, "scan_input_axes": [1], "scan_output_axes": [1]}
-    return g.several("Scan", len(outputs), *first, g[projected], body=body.graph("step", inputs, outputs), **loop)
+    # Time goes first, because ONNX's reference evaluator scans no other axis.
+    steps, loop = g("Transpose", g[projected], perm=_SWAP), body.graph("step", inputs, outputs)
+    *last, hiddens = g.several("Scan", len(outputs), *first, steps, body=loop, num_scan_inputs=1)
+    return [*last, g("Transpose", hiddens, perm=_SWAP)]
 
 
 def lstm(g: Builder, step: Step) -> str:
     (hiddens, cell), matrix, body = step.outputs, _matrix(g, step), g.inner()
     h, c, x = (g.unique(f"{g.scope}/{name}") for name in ("hidden", "cell", "projected"))
-    gates = body.several(
-        "Split", 4, body.rounded(body("Add", x, body("MatMul", h, matrix)), Q12), axis=1, num_outputs=4
-    )
+    sums = body.rounded(body("Add", x, body("MatMul", h, matrix)), Q12)
+    gates = body.several("Split", 4, sums, axis=1, num_outputs=4)
     input_gate, forget_gate, candidate, output_gate = (
         body.rounded(body(op, gate), Q15) for op, gate in zip(("Sigmoid", "Sigmoid", "Tanh", "Sigmoid"), gates)
     )
@@ -42,6 +45,8 @@ def lstm(g: Builder, step: Step) -> str:
 
 
 def _squashed(body: Builder, op: str, x: str) -> str:
+    """The Clip changes no result, but for ONNX's reference evaluator, whose rounding wraps around at 2**31 steps."""
+    x = body("Clip", x, *[body.constant(end * Q12.scale[0]) for end in (Q12.qmin, Q12.qmax)])
     return body.rounded(body(op, body.rounded(x, Q12)), Q15)
 
 
