@@ -17,28 +17,9 @@ from minqat.integer.network import Network
 from tests.support import images, layers
 from tests.support.exporting import forecaster, with_every_value_as_output
 from tests.support.model_files import INPUTS, MODEL
+from tests.support.onnx_running import exported, in_each_runtime, in_onnx_runtime, onnx
 from tests.support.random_models import BLOCKS, calibrated_chain, calibrated_chains
 from tests.support.sample_networks import NEW_OPS, side_by_side
-
-onnx = pytest.importorskip("onnx")
-
-
-def exported(model, folder):
-    mq.export.to_onnx(model, folder / "model.onnx")
-    graph = onnx.load(folder / "model.onnx")
-    onnx.checker.check_model(graph, full_check=True)
-    return graph
-
-
-def run(graph, inputs, entries=None):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    for entry in (entries or {}).items():
-        options.add_session_config_entry(*entry)
-    session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    dtypes = [onnx.helper.tensor_dtype_to_np_dtype(spec.type.tensor_type.elem_type) for spec in graph.graph.input]
-    return session.run(None, {spec.name: x.astype(dtype) for spec, x, dtype in zip(graph.graph.input, inputs, dtypes)})
 
 
 def test_every_op_has_an_onnx_form():
@@ -52,9 +33,9 @@ def test_forecaster_passes_the_checker(tmp_path):
     assert exported(forecaster(), tmp_path).opset_import[0].version == 21
 
 
-@pytest.mark.slow
+@in_each_runtime()
 @pytest.mark.parametrize("name", BLOCKS)
-def test_each_block_in_onnx_runtime(name, tmp_path):
+def test_each_block_in_each_runtime(name, run, tmp_path):
     prepared, inputs = calibrated_chain([name])
     deployed = mq.convert(prepared).to("numpy")
     (found,), expected = run(exported(deployed, tmp_path), inputs), deployed(*inputs)
@@ -67,12 +48,9 @@ def test_image_layers_become_onnxs_own(tmp_path):
     assert "Transpose" not in ops
 
 
-EXACT_PRODUCTS = {"session.qdq_matmulnbits_accuracy_level": "1"}
-
-
-@pytest.mark.slow
+@in_each_runtime()
 @pytest.mark.parametrize("op", NEW_OPS)
-def test_the_samples_of_an_op_in_onnx_runtime(op, tmp_path):
+def test_the_samples_of_an_op_in_each_runtime(op, run, tmp_path):
     """ONNX works from the scales, so a sample whose multiplier is not the one that they give is left out."""
 
     def follows_its_scales(sample):
@@ -82,7 +60,7 @@ def test_the_samples_of_an_op_in_onnx_runtime(op, tmp_path):
     model, inputs = side_by_side(op, follows_its_scales)
     # One step of Q3.12 into a GRU's tanh is 8 of these hidden states', and its error carries on along the sequence.
     steps = {"max_pool": 0, "take": 0, "gru": 32}.get(op, 1)
-    results = zip(run(exported(model, tmp_path), inputs, EXACT_PRODUCTS), model(*inputs), strict=True)
+    results = zip(run(exported(model, tmp_path), inputs), model(*inputs), strict=True)
     for layer, (found, expected) in zip(model.network.layers[-len(model.network.outputs) :], results):
         assert np.rint(np.abs(found - expected) / layer.grids[0].scale[0]).max() <= steps, layer.name
 
@@ -92,12 +70,12 @@ def test_each_kind_of_layer_passes_the_checker(name, tmp_path):
     exported(layers.converted(name)[0], tmp_path)
 
 
-@pytest.mark.slow
+@in_each_runtime()
 @pytest.mark.parametrize("name", layers.MODELS)
 @pytest.mark.parametrize("recipe", layers.RECIPES)
-def test_each_kind_of_layer_in_onnx_runtime(name, recipe, tmp_path):
+def test_each_kind_of_layer_in_each_runtime(name, recipe, run, tmp_path):
     model, inputs = layers.converted(name, recipe)
-    results = run(exported(model, tmp_path), inputs, EXACT_PRODUCTS)
+    results = run(exported(model, tmp_path), inputs)
     for found, expected in zip(results, layers.results_of(model, inputs), strict=True):
         assert np.abs(found - expected).mean() < 0.005 * np.abs(expected).mean()
 
@@ -133,7 +111,7 @@ def test_the_graph_has_the_models_names_and_dtypes(dtypes, tmp_path):
     ]
     kinds = [each.type.tensor_type.elem_type for each in graph.graph.input]
     assert tuple(onnx.helper.tensor_dtype_to_np_dtype(kind).name for kind in kinds) == dtypes
-    for found, expected in zip(run(graph, inputs), model(*inputs), strict=True):
+    for found, expected in zip(in_onnx_runtime(graph, inputs), model(*inputs), strict=True):
         assert np.abs(found - expected).mean() < 0.005 * np.abs(expected).mean()
 
 
@@ -142,13 +120,13 @@ def test_an_int64_index_does_not_wrap_into_range(tmp_path):
     model, (x, seen) = with_ports("float32", "int64")
     pytest.importorskip("onnxruntime")
     with pytest.raises(Exception, match="out of data bounds"):
-        run(exported(model, tmp_path), [x, seen + 2**32])
+        in_onnx_runtime(exported(model, tmp_path), [x, seen + 2**32])
 
 
-@pytest.mark.slow
+@in_each_runtime()
 @pytest.mark.parametrize("name", images.MODELS)
 @pytest.mark.parametrize("recipe", images.RECIPES)
-def test_image_models_in_onnx_runtime(name, recipe, tmp_path):
+def test_image_models_in_each_runtime(name, recipe, run, tmp_path):
     plain, inputs = mq.convert(images.calibrated(name, recipe)).to("numpy"), [images.IMAGES]
     for deployed in (plain, with_every_value_as_output(plain)):
         results = deployed(*inputs)
@@ -190,8 +168,8 @@ def test_a_users_names_may_be_anything(tmp_path):
     assert [each.name for each in graph.input] == ["output", "c1"]
 
 
-@pytest.mark.slow
-def test_every_layer_of_version_1_in_onnx_runtime(tmp_path):
+@in_each_runtime(quick=True)
+def test_every_layer_of_version_1_in_each_runtime(run, tmp_path):
     model = with_every_value_as_output(mq.load(MODEL, "numpy"))
     graph, grids = exported(model, tmp_path), [grid for _, grid in model.network.values()]
     for batch in (1, 3):
@@ -207,7 +185,7 @@ def test_onnx_runtime_refuses_a_category_out_of_range(index, tmp_path):
     graph = exported(mq.load(MODEL, "numpy"), tmp_path)
     pytest.importorskip("onnxruntime")
     with pytest.raises(Exception, match="out of data bounds"):
-        run(graph, [INPUTS[0] * 0 + [index, 0], INPUTS[1]])
+        in_onnx_runtime(graph, [INPUTS[0] * 0 + [index, 0], INPUTS[1]])
 
 
 @pytest.mark.slow
@@ -216,7 +194,7 @@ def test_onnx_runtime_refuses_a_category_out_of_range(index, tmp_path):
 def test_random_models_in_onnx_runtime(tmp_path_factory, case):
     deployed = mq.convert(case[0]).to("numpy")
     graph = exported(deployed, tmp_path_factory.getbasetemp())
-    (found,), expected = run(graph, case[1], EXACT_PRODUCTS), deployed(*case[1])
+    (found,), expected = in_onnx_runtime(graph, case[1]), deployed(*case[1])
     assert np.abs(found - expected).mean() <= 0.005 * np.abs(expected).mean()
 
 
@@ -228,6 +206,6 @@ def test_a_trained_forecasters_p50_risk_is_within_1_percent(bits, tmp_path):
     trained = mq.forecast.train(table, **COLUMNS, **sizes, bits=bits, threads=1)
     graph, windows = exported(trained.model, tmp_path), windows_for(trained.model, table, {})
     origins = windows.origins(TEST, 12)
-    forecasts = windows.forecast(lambda *inputs: run(graph, inputs)[0], origins)
+    forecasts = windows.forecast(lambda *inputs: in_onnx_runtime(graph, inputs)[0], origins)
     risk = q_risks(forecasts, windows.actual(origins), (0.1, 0.5, 0.9))[1]
     assert risk == pytest.approx(trained.metrics["q_risk"]["qat"]["0.5"], rel=0.01)
