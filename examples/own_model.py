@@ -43,4 +43,6 @@ result.model.save("stripes.safetensors")
 
 metrics, score = result.metrics, result.metrics["score"]
 print(f"Accuracy: {score['accuracy']:.1%} in integers, and {score['float_accuracy']:.1%} in float")
-print(f"{metrics['bytes']} bytes, {metrics['operations']} operations, and {metrics['ram_bytes']} bytes of RAM in C")
+print(
+    f"{metrics['bytes']} bytes, {metrics['operations']} operations, and {metrics['ram_bytes']} bytes of RAM on a chip"
+)

@@ -8,11 +8,11 @@ from typing import Annotated
 import typer
 
 from minqat.cli.console import JsonOption, progress_display, show, show_json, show_table
-from minqat.compression.costs import cost_line
 from minqat.compression.model import compress as compress_model
 from minqat.compression.report import score_notes, score_table
 from minqat.compression.scoring import Facts
 from minqat.core.errors import MinqatError
+from minqat.export.c.costs import cost_line
 from minqat.io.files import refuse_to_replace, require_writable
 
 

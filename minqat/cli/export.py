@@ -1,5 +1,7 @@
 """`minqat export`: a model file as C source or as ONNX."""
 
+from __future__ import annotations
+
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +12,7 @@ from minqat.cli.console import JsonOption, show, show_json
 from minqat.cli.forecast import ModelArgument
 from minqat.core.errors import MinqatError, suggest
 from minqat.export import to_c, to_onnx
+from minqat.export.c.costs import chip_line, costs
 from minqat.export.onnx import OPSET
 from minqat.forecast.deployed import model_path
 from minqat.forecast.outputs import protect_run
@@ -25,39 +28,50 @@ def export(
     name: Annotated[
         str | None, typer.Option(help="For C: begins the names of files and functions.", show_default="model")
     ] = None,
+    double: Annotated[
+        bool, typer.Option(help="For C: whether a forecaster's scaling uses double, as Python does, or only float.")
+    ] = True,
+    scaling: Annotated[
+        bool, typer.Option("--scaling", help="For ONNX: take a forecaster's raw columns, and give its forecast.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Export a model as C that gives the same bits, or as an ONNX graph that comes close."""
     format, source = format.lower(), model_path(model)
     if format not in ("c", "onnx"):
         raise MinqatError(f"There is no export format {format!r}. {suggest(format, ('c', 'onnx'))}")
-    if format == "onnx" and name is not None:
-        raise MinqatError("--name is only for --format c.")
+    for flag, is_given, own in (
+        ("--name", name is not None, "c"),
+        ("--no-double", not double, "c"),
+        ("--scaling", scaling, "onnx"),
+    ):
+        if is_given and format != own:
+            raise MinqatError(f"{flag} is only for --format {own}.")
     deployed = load(source, "numpy")
-    summary, lines = _c(deployed, out, name) if format == "c" else _onnx(deployed, source, out)
+    summary, lines = _c(deployed, out, name, double) if format == "c" else _onnx(deployed, source, out, scaling)
     if as_json:
         show_json({"format": format} | summary)
     else:
         show("\n".join(lines))
 
 
-def _c(model: IntegerModel, out: Path, name: str | None) -> Outcome:
-    written = to_c(model, out, name="model" if name is None else name)
-    folder = shlex.quote(str(out))
-    return written._asdict() | {"files": list(map(str, written.files))}, [
+def _c(model: IntegerModel, out: Path, name: str | None, double: bool) -> Outcome:
+    written = to_c(model, out, name="model" if name is None else name, double=double)
+    folder, facts = shlex.quote(str(out)), costs(model)
+    return written._asdict() | facts | {"files": list(map(str, written.files))}, [
         f"Wrote {', '.join(file.name for file in written.files)} to {out}.",
-        f"The constant arrays take {written.constant_bytes:,} bytes, and the workspace {written.workspace_bytes:,}.",
+        chip_line(facts),
         f"Check every bit with: cc -std=c99 -O2 {folder}/*.c -lm -o selftest && ./selftest",
     ]
 
 
-def _onnx(model: IntegerModel, source: Path, out: Path) -> Outcome:
+def _onnx(model: IntegerModel, source: Path, out: Path, scaling: bool) -> Outcome:
     if out.is_dir():
         raise MinqatError(f"{out} is a folder. Name the file to write, such as {out / 'model.onnx'}.")
     protect_run(out, source)
     if out.exists() and out.suffix == ".safetensors":
         raise MinqatError(f"The export would replace {out}. Choose another -o, such as model.onnx.")
-    to_onnx(model, out)
+    to_onnx(model, out, scaling=scaling)
     size = out.stat().st_size
     return {"files": [str(out)], "bytes": size, "opset": OPSET}, [
         f"Wrote {out}: {size:,} bytes, opset {OPSET}.",

@@ -11,11 +11,11 @@ import typer
 
 from minqat.cli.console import JsonOption, progress_display, results, say, show, show_json, show_table
 from minqat.cli.forecast import DateFormat, Decimal, Missing, Separator, TextEncoding, given
-from minqat.compression.costs import cost_line, costs
 from minqat.compression.diagnosis import diagnose, source_beside
 from minqat.compression.report import float_note, page, score_notes, score_table, site_note, site_table
 from minqat.compression.scoring import Facts
 from minqat.core.errors import MinqatError
+from minqat.export.c.costs import cost_line, costs
 from minqat.export.gguf import open_gguf
 from minqat.forecast.audit import audit_on_table
 from minqat.forecast.deployed import model_path

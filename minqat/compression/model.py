@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from minqat.compression.costs import sizes
 from minqat.compression.samples import (
     BATCH,
     LABELS,
@@ -30,6 +29,7 @@ from minqat.compression.tuning import fine_tune
 from minqat.core.errors import require_type
 from minqat.core.op import Array, Shape
 from minqat.core.tape import setting
+from minqat.export.c.costs import sizes
 from minqat.importers import import_model
 from minqat.integer.conversion import integer_form
 from minqat.integer.model import IntegerModel

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from minqat.compression.costs import cost_line
 from minqat.compression.scoring import Facts
+from minqat.export.c.costs import cost_line
 from minqat.io.markup import Html, bar, document, table, tag
 
 Table: TypeAlias = tuple[list[str], list[list[object]]]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from minqat.core.errors import counted
+from minqat.export.c.costs import chip_line
 from minqat.forecast.breakdown import Record, worst_first
 from minqat.forecast.scores import loses_to_naive, middle_level
 from minqat.forecast.windows import evenly
@@ -188,4 +189,5 @@ def run_notes(metrics: Metrics) -> list[str]:
         notes.append(
             f"{width['bits']}: simulated {_quantile_name(middle)} is {' and '.join(simulated)}. {validation}{kept}"
         )
+        notes += [chip_line(width["chip"])] if "chip" in width else []
     return notes

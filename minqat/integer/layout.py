@@ -115,7 +115,7 @@ class _Layout:
         return [_Held(first + each - result, self._plain(each)) for each in results]
 
     def _terms_as_held(self, value: int, axis: int) -> int | None:
-        """For a sum over axes that a reshape has joined, such as an image's: (stacks, terms, width), with no transpose."""
+        """For a sum over axes that a reshape has joined: (stacks, terms, width), if that needs no transpose."""
         source, joined = self._before_reshape.get(value), self._shapes[value]
         if source is None or not self._batched[source] or self._shapes[source][0] != 1:
             return None

@@ -60,7 +60,9 @@ def test_the_command_saves_what_the_function_gives_and_shows_progress(folder, ca
     assert np.array_equal(loaded(IMAGES), result.model(IMAGES))
     assert [(each.name, each.shape) for each in loaded.inputs] == [("image", (2, 6, 6))]
     assert metrics["operations"] == 144 * 18 + 144 * 5
-    assert compress().splitlines()[-1].endswith(f"RAM in C: {metrics['ram_bytes']:,} bytes.")
+    assert (
+        f"{metrics['ram_bytes']:,} bytes of RAM, at its peak in {metrics['peak_layer']}" in compress().splitlines()[-1]
+    )
 
 
 def test_the_other_commands_take_the_result(folder):
@@ -69,7 +71,7 @@ def test_the_other_commands_take_the_result(folder):
     assert exported["workspace_bytes"] == metrics["ram_bytes"]
     printed_by("export", "net.safetensors", "-f", "onnx", "-o", "back.onnx")
     assert [each.name for each in onnx.load("back.onnx").graph.output] == [HOSTILE]
-    assert printed_by("inspect", "net.safetensors").splitlines()[-1].startswith(f"Size: {metrics['bytes']:,} bytes")
+    assert printed_by("inspect", "net.safetensors").splitlines()[-2].startswith(f"Size: {metrics['bytes']:,} bytes")
 
 
 def test_inspect_scores_against_the_source_if_it_is_there_and_says_so_if_not(folder):
@@ -97,7 +99,7 @@ def test_names_stay_text_in_the_report(folder):
     facts = inspected("--report", "report.html")
     page = Path("report.html").read_text()
     assert html.escape(HOSTILE) in page and "<script" not in page
-    assert all(html.escape(site["name"]) in page for site in facts["sites"]) and "RAM in C" in page
+    assert all(html.escape(site["name"]) in page for site in facts["sites"]) and "bytes of RAM" in page
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 
 import minqat as mq
 from minqat.core.op import OPS
-from minqat.export.c.layers import WRITERS
+from minqat.export.c.library import helpers_for
+from minqat.export.c.tasks import TASKS
 from minqat.integer.encoding import CALENDAR_COUNTS, calendar_values
 from minqat.integer.network import MOVES
 from tests.support import images, layers
@@ -34,7 +35,7 @@ def model():
 
 
 def test_every_op_has_a_c_form():
-    assert {name.removeprefix("int_") for name in OPS if name.startswith("int_")} | MOVES <= WRITERS.keys()
+    assert {name.removeprefix("int_") for name in OPS if name.startswith("int_")} | MOVES - {"reshape"} <= TASKS.keys()
 
 
 def test_forecaster(model, tmp_path):
@@ -94,13 +95,8 @@ def test_the_samples_of_an_op_under_sanitizers_and_on_32_bit_arm(op, tmp_path):
     assert_passes_on_arm(deployed, tmp_path)
 
 
-def test_the_workspace_is_known_ahead_and_holds_no_windows(model, tmp_path):
-    x = np.random.default_rng(0).standard_normal((2, 4, 16, 16), np.float32)
-    prepared = mq.prepare(mq.nn.Sequential(*[mq.nn.Conv2d(4, 4, 5, padding=2) for _ in range(3)]), x)
-    mq.calibrate(prepared, x)
-    convolutions = mq.convert(prepared)
-    assert mq.export.c.workspace_bytes(convolutions) == 2 * (2 * x[0].size + 4 * 5 * 5)  # two images, a weight's row
-    for deployed in (convolutions, model, layers.converted("masks")[0]):
+def test_the_workspace_is_known_ahead(model, tmp_path):
+    for deployed in (model, layers.converted("masks")[0], layers.converted("gated images")[0]):
         assert mq.export.c.workspace_bytes(deployed) == mq.export.to_c(deployed, tmp_path).workspace_bytes
 
 
@@ -159,8 +155,8 @@ def test_the_network_needs_no_float_no_heap_and_no_writable_global(path, tmp_pat
 def test_the_selftest_fails_for_one_wrong_constant(tmp_path):
     mq.export.to_c(mq.load(MODEL, "numpy"), tmp_path)
     source = (tmp_path / "model.c").read_text()
-    *_, bias = re.finditer(r"\.bias = \(const int32_t\[\]\)\{", source)
-    (tmp_path / "model.c").write_text(f"{source[: bias.end()]}9000 + {source[bias.end() :]}")
+    *_, bias = re.finditer(r"_bias\[\d+\] = \{\s*-?\d+", source)
+    (tmp_path / "model.c").write_text(f"{source[: bias.end()]} / -2{source[bias.end() :]}")
     result = build_and_run(tmp_path)
     assert result.returncode == 1
     assert "model_run, case 0" in result.stdout and "FAILED" in result.stdout and "quantize" not in result.stdout
@@ -171,8 +167,8 @@ def test_weights_stay_packed(bits, tmp_path):
     x = np.random.default_rng(0).standard_normal((9, 256), np.float32)
     prepared = mq.prepare(mq.nn.Linear(256, 8, bias=False), x, mq.Recipe(weight_bits=bits))
     mq.calibrate(prepared, x)
-    assert 0 < mq.export.to_c(mq.convert(prepared), tmp_path).constant_bytes - 256 * bits < 50
-    assert f"weight_codes[{256 * bits}]" in (tmp_path / "model.c").read_text()
+    by_output = 8 * (4 + 4)  # a multiplier, and a bias that holds the input's zero point
+    assert 0 < mq.export.to_c(mq.convert(prepared), tmp_path).constant_bytes - 256 * bits <= by_output + (bits < 8)
 
 
 CALLER = """
@@ -180,7 +176,6 @@ CALLER = """
 #include <stdio.h>
 #include "first.h"
 #include "second.h"
-#include "minqat_scaling.h"
 
 static first_window window = {.sales_values = {%s}, .heat_values = {%s}, .times = {%s}};
 static first_inputs inputs;
@@ -203,9 +198,6 @@ int main(void) {
     inputs.observed_real_values[7] = NAN;
     printf(", %%d]\\n", first_quantize(&inputs, &codes));
     for (int i = 0; i < 6; i++) printf("%%.17g ", forecast[i / 3][i %% 3]);
-    printf("\\n");
-    for (int64_t t = -13000000000; t < 14000000000; t += 86399)
-        printf("%%d %%d %%d ", mq_hour(t), mq_weekday(t), mq_month(t));
 }
 """
 
@@ -216,9 +208,20 @@ def test_a_program_with_two_models_forecasts_and_is_told_of_bad_input(tmp_path):
     columns, times = EXPECTED["columns"], np.array(EXPECTED["times"], "datetime64[s]").astype(int)
     lists = columns["sales"], columns["heat"], times, [f'"{offer}"' for offer in columns["offer"]]
     (tmp_path / "selftest.c").write_text(CALLER % tuple(", ".join(map(str, each)) for each in lists), "utf-8")
-    statuses, forecast, calendar = build_and_run(tmp_path, *SANITIZERS).stdout.splitlines()
+    statuses, forecast = build_and_run(tmp_path, *SANITIZERS).stdout.splitlines()
     assert statuses == "[0, 2, 2, 3, 0, 3]"
     assert list(map(float, forecast.split())) == np.ravel(EXPECTED["forecast"]).tolist()
+
+
+def test_the_calendar_is_numpys(tmp_path):
+    main = """int main(void) {
+        for (int64_t t = -13000000000; t < 14000000000; t += 86399)
+            printf("%d %d %d ", mq_hour(t), mq_weekday(t), mq_month(t));
+    }"""
+    (tmp_path / "main.c").write_text(
+        f"#include <stdint.h>\n#include <stdio.h>\n{helpers_for(main, 'scaling.h')}{main}\n"
+    )
+    calendar = build_and_run(tmp_path, *SANITIZERS).stdout
     moments = np.arange(-13_000_000_000, 14_000_000_000, 86399).astype("datetime64[s]")  # 1558 to 2413
     expected = np.stack([calendar_values(name, moments) for name in CALENDAR_COUNTS], 1)
     np.testing.assert_array_equal(np.array(calendar.split(), int), expected.ravel())

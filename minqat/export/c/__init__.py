@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import re
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from minqat.core.errors import MinqatError
+from minqat.export.c import layers as layers  # fills the table of tasks
 from minqat.export.c import selftest
-from minqat.export.c.network import CNetwork
+from minqat.export.c.network import CNetwork, plan_for
 from minqat.export.c.scaling import ForecastScaling, Scaling
-from minqat.export.c.workspace import Workspace
-from minqat.integer.layout import without_transposes
 from minqat.integer.model import IntegerModel, require_integer_model
-from minqat.integer.steps import Steps
 from minqat.io.files import PathLike, make_folder, write_bytes
 
 _BANNER = "/* Written by minqat export. The next export replaces this file. */\n"
-_FIXED_FILES = "minqat_ops.h", "minqat_layers.h", "minqat_scaling.h"
 _OWN_PREFIXES = "minqat|mq|selftest|layer|grid|in|out|list|recorded"
 _STATUSES = """\
 #ifndef MINQAT_OK
@@ -62,24 +60,30 @@ def _require_ours(path: Path) -> None:
 def workspace_bytes(model: IntegerModel) -> int:
     """The RAM that a call of the model's C export needs, beside its inputs and outputs and a small stack."""
     require_integer_model(model)
-    return Workspace(Steps(without_transposes(model.network))).nbytes
+    return plan_for(model.network).nbytes
 
 
-def to_c(model: IntegerModel, folder: PathLike, *, name: str = "model") -> CExport:
-    """Write the model, its scaling helpers and selftest.c. `name` begins the names of its files and functions."""
+def to_c(model: IntegerModel, folder: PathLike, *, name: str = "model", double: bool = True) -> CExport:
+    """Write the model, its scaling helpers and selftest.c. `name` begins the names of its files and functions.
+
+    With `double=False`, a forecaster's scaling takes and gives `float`, for a chip that has no hardware for more.
+    """
     require_integer_model(model)
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,19}", name):
         raise MinqatError(f"The name {name!r} must be up to 20 of a-z, 0-9 and _, and begin with a letter.")
     if re.match(f"({_OWN_PREFIXES})(_|$)", name):
         raise MinqatError(f"The generated code has its own use for the name {name!r}. Choose another.")
     net = CNetwork(model.network, name)
-    scaling = Scaling(net) if model.encoding is None else ForecastScaling(net, model.encoding)
+    scaling = (
+        Scaling(net)
+        if model.encoding is None
+        else ForecastScaling(net, model.encoding, np.float64 if double else np.float32)
+    )
     parts = {
         f"{name}.h": _header(name, net.declarations() + scaling.declarations()),
         f"{name}.c": net.source(),
         f"{name}_scaling.c": scaling.source(),
         "selftest.c": selftest.source(model, scaling),
-        **{file: [resources.files(__name__).joinpath(file).read_text("ascii")] for file in _FIXED_FILES},
     }
     paths = [Path(folder) / file for file in parts]
     make_folder(folder)
@@ -87,4 +91,4 @@ def to_c(model: IntegerModel, folder: PathLike, *, name: str = "model") -> CExpo
         _require_ours(path)
     for path, lines in zip(paths, parts.values()):
         write_bytes(path, (_BANNER + "\n".join(lines)).encode("ascii"))
-    return CExport(paths, net.workspace.nbytes, net.program.constant_bytes)
+    return CExport(paths, net.schedule.nbytes, net.program.constant_bytes)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from minqat.core.errors import MinqatError
+import numpy as np
+
 from minqat.export.c import text
-from minqat.export.c.layers import WRITERS
+from minqat.export.c.library import helpers_for
 from minqat.export.c.program import Program
-from minqat.export.c.workspace import Workspace
+from minqat.export.c.schedule import Schedule, best_schedule
+from minqat.export.c.tasks import Task, dtype_of
+from minqat.export.c.text import block, loop
 from minqat.integer.layout import without_transposes
 from minqat.integer.network import Network
 from minqat.integer.steps import Steps, Value
@@ -33,8 +37,9 @@ class Port(NamedTuple):
     def values(self) -> str:
         return f"{self.stem}_values" if self.is_real else self.codes
 
-    def declaration(self, as_codes: bool) -> str:
+    def declaration(self, as_codes: bool, narrow: bool = False) -> str:
         kind = "int32_t" if not self.is_real else "int16_t" if as_codes else "float"
+        kind = text.type_of(dtype_of(self.value)) if narrow else kind
         about = f"{text.string(self.name)}, shape {list(self.value.shape[1:])}"
         if as_codes and self.is_real and (grid := self.value.grid).groups == 1:
             about += f": {grid.scale[0]:.9g} * (code - {grid.zero_point[0]}), for codes {grid.lows[0]} to {grid.qmax}"
@@ -45,56 +50,126 @@ def _ports(names: list[str], values: list[Value]) -> list[Port]:
     return list(map(Port, names, text.identifiers(names), values))
 
 
+def plan_for(network: Network) -> Schedule:
+    return best_schedule(Steps(without_transposes(network)))
+
+
+_PREAMBLE = """\
+#include <stddef.h>
+#include <string.h>
+
+/* Rounding shifts negative numbers. C leaves that to the compiler, so refuse one that does not keep the sign. */
+typedef char keeps_the_sign[(-3 >> 1) == -2 && ((int64_t)-3 >> 1) == -2 ? 1 : -1];
+"""
+
+
 class CNetwork:
     def __init__(self, network: Network, name: str) -> None:
-        steps = Steps(without_transposes(network))
-        self.name, self.workspace = name, Workspace(steps)
-        self.program = Program(self.workspace.places)
-        self.inputs = _ports([each.name for each in network.inputs], steps.inputs)
-        self.outputs = _ports(network.output_names, steps.outputs)
-        c = self.program
-        for port in self.inputs:
-            c.places[port.value] = f"inputs->{port.codes}"
-            if port.is_real:
-                grid = port.value.grid
-                fits = c.expression("is_on_grid", port.value, port.value.size, int(grid.lows[0]), grid.qmax)
-                c.statements.append(f"if (!{fits}) return MINQAT_BAD_CODE;")
-        for number, step in enumerate(steps.steps):
-            if step.layer.op not in WRITERS:
-                raise MinqatError(f"Cannot export {step.layer.name} to C: the op {step.layer.op!r} has no C form.")
-            c.label, defined = f"layer_{number}", len(c.definitions)
-            comment = f"/* {text.string(step.layer.name)}: {step.layer.op} to {list(step.out.shape)} */"
-            c.statements.append(comment)
-            WRITERS[step.layer.op](c, step)
-            if len(c.definitions) > defined:
-                c.definitions.insert(defined, f"\n{comment}")
-        for port in self.outputs:
-            c.statements.append(f"memcpy(outputs->{port.codes}, {c[port.value]}, sizeof outputs->{port.codes});")
+        self.name, self.schedule, self._limits = name, plan_for(network), network.index_limits()
+        self.program = Program(self.schedule)
+        self.inputs = _ports([each.name for each in network.inputs], self.schedule.inputs)
+        self.outputs = _ports(network.output_names, self.schedule.outputs)
+        self.has_bytes = any(dtype_of(port.value) == np.int8 for port in (*self.inputs, *self.outputs))
+        self._kinds = ["codes", *["bytes"] * self.has_bytes]
+        calls = [self._layer(number, task) for number, task in enumerate(self.schedule.tasks)]
+        self._functions = [self._run_layers(calls), *map(self._run, self._kinds)]
 
-    @property
-    def _signature(self) -> str:
-        name = self.name
-        return f"int {name}_run(const {name}_input_codes *inputs, {name}_output_codes *outputs, {name}_workspace *work)"
+    def _layer(self, number: int, task: Task) -> str:
+        """Define the function that runs one part of a task, and give its call."""
+        c, layer = self.program, task.step.layer
+        c.label, defined = f"layer_{number}", len(c.definitions)
+        body = task.write(c)
+        for name, (dtype, _) in (task.scratch | task.state).items():
+            body.insert(
+                0, f"{text.type_of(np.dtype(dtype))} *const {name} = {c.address(self.schedule.buffers[task, name])};"
+            )
+        body = text.block("", ["MQ_FENCE();", *["const size_t part = 0;"] * (task.count == 1), *body])
+        declared = {"work": f"{self.name}_workspace *", "inputs": "const in_arrays *", "part": "size_t "}
+        given = [name for name in declared if text.mentions(body, name) and (name != "part" or task.count > 1)]
+        parts = f", in {task.count} parts" * (task.count > 1)
+        c.definitions.insert(defined, f"/* {text.string(layer.name)}: {layer.op} to {list(task.out.shape)}{parts} */")
+        c.definitions.append(
+            f"MQ_LAYER void {c.label}({', '.join(declared[name] + name for name in given)}){body[0]}\n"
+        )
+        return f"{c.label}({', '.join(given).replace('part', f'done[{self._counter(task)}]++')});"
+
+    def _counter(self, task: Task) -> int:
+        return [each for each in self.schedule.tasks if each.count > 1].index(task) if task.count > 1 else 0
+
+    def _run_layers(self, calls: Sequence[str]) -> str:
+        schedule, c = self.schedule, self.program
+        c.label, numbers = "layer", {task: number for number, task in enumerate(schedule.tasks)}
+        order = np.array([numbers[task] for task in schedule.order])
+        if counters := sum(task.count > 1 for task in schedule.tasks):
+            cases = [f"case {number}: {call} break;" for number, call in enumerate(calls)]
+            switch = block(
+                f"switch ({c.array('order', order, np.uint8 if len(calls) <= 256 else np.uint16)}[turn])", cases
+            )
+            body = [f"uint16_t *const done = {c.address(schedule.counters)};", f"memset(done, 0, {2 * counters});"]
+            body += loop("turn", len(order), switch)
+        else:
+            body = [calls[number] for number in order]
+        unused = [f"(void){name};" for name in ("work", "inputs") if not text.mentions(body, name)]
+        signature = f"static void layer_all({self.name}_workspace *work, const in_arrays *inputs)"
+        return text.function(signature, [*unused, *body, "MQ_FENCE();"])
+
+    def _check(self, number: int, port: Port, kind: str) -> list[str]:
+        """Every input is checked before anything runs, so no layer can fail."""
+        code, size = f"inputs->{port.codes}[i]", port.value.size
+        if not port.is_real:
+            limits = self._limits[number].ravel()
+            period = port.value.shape[-1] if (self._limits[number] == limits[: port.value.shape[-1]]).all() else size
+            limit = self.program.each("categories", limits[:period], f"i % {period}")
+            return loop("i", size, [f"if ({code} < 0 || {code} >= {limit}) return MINQAT_BAD_CATEGORY;"])
+        low, high = int(port.value.grid.lows[0]), port.value.grid.qmax
+        held = np.iinfo(dtype_of(port.value) if kind == "bytes" else np.int16)
+        check = f"if ((uint32_t)((int32_t){code} - {text.literal(low)}) > {high - low}) return MINQAT_BAD_CODE;"
+        return [] if (low, high) == (held.min, held.max) else loop("i", size, [check], "MQ_EACH")
+
+    def _run(self, kind: str) -> str:
+        c, ports = self.program, sorted(enumerate(self.inputs), key=lambda each: not each[1].is_real)
+        checks = [line for number, port in ports for line in self._check(number, port, kind)]
+        arrays = ", ".join(f"inputs->{port.codes}" for port in self.inputs)
+        running = [f"const in_arrays given = {{{{{arrays}}}, {int(kind == 'bytes')}}};", "layer_all(work, &given);"]
+        for port in self.outputs:
+            source = c.at(port.value, port.value.size, "0").replace("inputs->arrays", "given.arrays")
+            running += loop("i", port.value.size, [f"outputs->{port.codes}[i] = ({source})[i];"], "MQ_EACH")
+        return text.function(self._signature(kind), [*checks, *running, "return MINQAT_OK;"])
+
+    def _signature(self, kind: str) -> str:
+        name, suffix = self.name, "_bytes" * (kind == "bytes")
+        return (
+            f"int {name}_run{suffix}(const {name}_input_{kind} *inputs, {name}_output_{kind} *outputs, "
+            f"{name}_workspace *work)"
+        )
 
     def declarations(self) -> list[str]:
-        name, room = self.name, self.workspace.declarations()
-        return [
+        name, nbytes = self.name, self.schedule.nbytes
+        views = [
+            f"{kind}_t {kind}[{nbytes // np.dtype(kind).itemsize}];"
+            for kind in ("int8", "int16", "uint16", "int32", "int64")
+        ]
+        comments = {
+            "codes": "Gives MINQAT_OK, MINQAT_BAD_CODE or MINQAT_BAD_CATEGORY. Only the first writes `outputs`.",
+            "bytes": "The same, with a byte for each code that fits one.",
+        }
+        lines = [
             f"/* ---- The network, in {name}.c: integers only, one sample at a time ---- */\n",
             "/* All the memory that a call needs beyond a small stack. It may hold anything beforehand, and calls\n"
             " * that run at the same time need one each. */\n"
-            f"#define {name.upper()}_WORKSPACE_BYTES {self.workspace.nbytes}\n"
-            + text.struct(f"{name}_workspace", room),
-            text.struct(f"{name}_input_codes", [port.declaration(True) for port in self.inputs]),
-            text.struct(f"{name}_output_codes", [port.declaration(True) for port in self.outputs]),
-            "/* Gives MINQAT_OK, MINQAT_BAD_CODE or MINQAT_BAD_CATEGORY, and writes `outputs` only with the first. */\n"
-            f"{self._signature};\n",
+            f"#define {name.upper()}_WORKSPACE_BYTES {nbytes}\n"
+            + text.struct(f"{name}_memory", views).replace("struct", "union", 1)
+            + text.struct(f"{name}_workspace", [f"{name}_memory memory;"]),
         ]
+        for kind in self._kinds:
+            for side, ports in (("input", self.inputs), ("output", self.outputs)):
+                lines.append(
+                    text.struct(f"{name}_{side}_{kind}", [port.declaration(True, kind == "bytes") for port in ports])
+                )
+            lines.append(f"/* {comments[kind]} */\n{self._signature(kind)};\n")
+        return lines
 
     def source(self) -> list[str]:
-        c = self.program
-        unused = [] if any("work->" in statement for statement in c.statements) else ["(void)work;"]
-        return [
-            f'#include "{self.name}.h"\n#include "minqat_layers.h"',
-            *c.definitions,
-            "\n" + text.function(self._signature, [*unused, *c.statements, "return MINQAT_OK;"]),
-        ]
+        given = text.struct("in_arrays", [f"const void *arrays[{len(self.inputs)}];", "int are_bytes;"])
+        code = "\n".join([given, *self.program.source(), *self._functions])
+        return [f'#include "{self.name}.h"\n', _PREAMBLE, helpers_for(code, "arithmetic.h") + code]

@@ -1,79 +1,82 @@
-"""A network's C source as it is being written: its constants, its statements, and where each value lives."""
+"""A network's C source as it is being written: its constants, and where each value lies."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import hashlib
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from minqat.core.op import Array
 from minqat.export.c import text
-from minqat.formats.qparams import QParams
-from minqat.integer.fixed_point import CODE
+from minqat.export.c.tasks import dtype_of
+from minqat.integer.fixed_point import narrowest
 from minqat.integer.steps import Value
 
-_MAX_INLINE = 8  # values of an array that is written where it is used
+if TYPE_CHECKING:
+    from minqat.export.c.schedule import Buffer, Schedule
 
 
 class Program:
-    def __init__(self, places: Mapping[Value, str]) -> None:
-        self.definitions: list[str] = []
-        self.statements: list[str] = []
-        self.places = dict(places)  # a C expression for the address of each value
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.definitions: list[str | tuple[str, Array, str]] = []  # an array becomes text only in `source`
         self.label = ""  # begins the names of the current layer's constants
         self.constant_bytes = 0
-        self._defined: dict[object, str] = {}  # equal arrays and grids are defined once
+        self._defined: dict[object, str] = {}  # equal arrays are defined once
 
-    def __getitem__(self, value: Value | None) -> str:
-        return "NULL" if value is None else self.places[value]
-
-    def array(self, name: str, values: Array) -> str:
-        key, kind = (values.dtype, values.tobytes()), text.type_of(values.dtype)
+    def array(self, name: str, values: Array, dtype: DTypeLike | None = None, aligned: bool = False) -> str:
+        """A constant array, by default as narrow as its values allow. An `aligned` one starts at a multiple of 4."""
+        values = narrowest(values) if dtype is None else values.astype(dtype)
+        key = values.dtype, hashlib.sha256(np.ascontiguousarray(values).data).digest(), aligned
         if key not in self._defined:
-            self._defined[key] = f"{self.label}_{name}"
+            label = f"{self.label}_{name}"
+            label += f"_{len(self._defined)}" if {label, f"{label}.values"} & set(self._defined.values()) else ""
+            kind = text.type_of(values.dtype)
+            self._defined[key] = f"{label}.values" if aligned else label
             self.definitions.append(
-                f"static const {kind} {self._defined[key]}[{values.size}] = {text.numbers(values)};"
+                (f"static const union {{ {kind} values[{values.size}]; int32_t aligned; }} {label} = {{", values, "};")
+                if aligned
+                else (f"static const {kind} {label}[{values.size}] = ", values, ";")
             )
             self.constant_bytes += values.nbytes
         return self._defined[key]
 
-    def define(self, kind: str, **fields: Any) -> str:
-        """Define the current layer's struct, and give its address. Members that are None are left as zero."""
-        members = text.members(self._members("", fields))
-        self.definitions.append(f"static const mq_{kind} {self.label} = {members};")
-        return f"&{self.label}"
+    def source(self) -> list[str]:
+        return [
+            each if isinstance(each, str) else each[0] + text.numbers(each[1]) + each[2] for each in self.definitions
+        ]
 
-    def call(self, function: str, *arguments: Value | str | int | None) -> None:
-        self.statements.append(f"{self.expression(function, *arguments)};")
+    def each(self, name: str, values: ArrayLike, index: str) -> str:
+        """One of these numbers: a literal if they are all the same."""
+        flat = np.ravel(values)
+        return text.literal(flat[0]) if (flat == flat[0]).all() else f"{self.array(name, flat)}[{index}]"
 
-    def expression(self, function: str, *arguments: Value | str | int | None) -> str:
-        listed = (str(each) if isinstance(each, str | int) else self[each] for each in arguments)
-        return f"mq_{function}({', '.join(listed)})"
+    def centred(self, code: str, value: Value, group: str = "0") -> str:
+        """How many steps from zero a code is."""
+        zero = self.each("zero", value.grid.zero_point, group)
+        return f"(int32_t){code}" if zero == "0" else f"((int32_t){code} - {zero})"
 
-    def _members(self, prefix: str, fields: Mapping[str, Any]) -> dict[str, str]:
-        return {name: self._member(prefix + name, value) for name, value in fields.items() if value is not None}
+    def address(self, buffer: Buffer) -> str:
+        return f"work->memory.{buffer.dtype.name} + {buffer.offset // buffer.dtype.itemsize}"
 
-    def _member(self, name: str, value: Any) -> str:
-        if isinstance(value, QParams):
-            return f"&{self._grid(value)}"
-        if isinstance(value, Mapping):
-            return self._nested(f"{name}_", value)
-        if not isinstance(value, np.ndarray):
-            return text.number(value)
-        if value.size > _MAX_INLINE:
-            return self.array(name, value)
-        self.constant_bytes += value.nbytes
-        return f"(const {text.type_of(value.dtype)}[]){{{', '.join(map(text.number, value.flat))}}}"
+    def at(self, value: Value, size: int, index: str) -> str:
+        """The address of one of a value's pieces of `size`."""
+        value, schedule = self.schedule.root(value), self.schedule
+        held = value.size
+        if value in schedule.buffers:
+            start, held = self.address(schedule.buffers[value]), schedule.buffers[value].size
+        elif value in schedule.constants:
+            start = self.array("codes", schedule.constants[value], dtype_of(value), aligned=True)
+        elif value in schedule.inputs and dtype_of(value) != np.int8:
+            start = f"(const {text.type_of(dtype_of(value))} *)inputs->arrays[{schedule.inputs.index(value)}]"
+        else:  # no part that runs reads it, so it was never made
+            return f"work->memory.{dtype_of(value).name}"
+        index = index if index.isidentifier() else f"({index})"
+        return start if held == size else f"{start} + {index}{f' % {held // size}' * (held < value.size)} * {size}"
 
-    def _nested(self, prefix: str, fields: Mapping[str, Any]) -> str:
-        return "{" + ", ".join(f".{key} = {each}" for key, each in self._members(prefix, fields).items()) + "}"
-
-    def _grid(self, grid: QParams) -> str:
-        key = grid.zero_point.tobytes(), grid.qmin, grid.qmax, grid.rectified  # integers need no scale
-        if key not in self._defined:
-            name = self._defined[key] = f"grid_{len(self._defined)}"
-            fields = {"qmin": grid.qmin, "qmax": grid.qmax, "groups": grid.groups, "rectified": grid.rectified or None}
-            members = self._nested(f"{name}_", fields | {"zero": grid.zero_point.astype(CODE)})
-            self.definitions.append(f"static const mq_grid {name} = {members};")
-        return self._defined[key]
+    def pointer(self, name: str, value: Value, size: int, index: str, writable: bool = False) -> str:
+        return (
+            f"{'const ' * (not writable)}{text.type_of(dtype_of(value))} *const {name} = {self.at(value, size, index)};"
+        )

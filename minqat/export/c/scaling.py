@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from minqat.export.c import text
+from minqat.export.c.library import helpers_for
 from minqat.export.c.network import CNetwork
 from minqat.formats.qparams import QParams
 from minqat.integer.encoding import CALENDAR_COUNTS, Encoding, Variable
+from minqat.ops.common import require
+
+log = logging.getLogger("minqat")
+
+_MOST_DEVIATIONS = 2**14  # from zero, at which a float still has 10 bits for one of them
 
 
 class Function(NamedTuple):
@@ -28,6 +35,8 @@ def _scales(name: str, grid: QParams) -> str:
 class Scaling:
     """`declarations` go in the header, and `source` in the file of its own."""
 
+    preamble = ""
+
     def __init__(self, net: CNetwork) -> None:
         self.net, name = net, net.name
         self.types = [
@@ -44,7 +53,9 @@ class Scaling:
 
     def source(self) -> list[str]:
         functions = ["\n" + text.function(each.signature, each.statements)[:-1] for each in self.functions]
-        return [f'#include "{self.net.name}.h"\n#include "minqat_scaling.h"\n', *self.constants, *functions, ""]
+        code = "\n".join([*self.constants, *functions, ""])
+        includes = "".join(f"#include <{name}.h>\n" for name in ("float", "math", "stddef", "string"))
+        return [f'#include "{self.net.name}.h"\n', includes, self.preamble + helpers_for(code, "scaling.h") + code]
 
     def _quantize(self) -> Function:
         name, statements = self.net.name, []
@@ -81,8 +92,12 @@ def is_calendar(variable: Variable) -> bool:
 class ForecastScaling(Scaling):
     """Adds a window of raw values by column, as `IntegerModel.forecast` takes it."""
 
-    def __init__(self, net: CNetwork, encoding: Encoding) -> None:
+    def __init__(self, net: CNetwork, encoding: Encoding, real: type[np.floating]) -> None:
         super().__init__(net)
+        self.real, self.kind = real, text.type_of(np.dtype(real))
+        self.preamble = (
+            f"typedef {self.kind} mq_real;\n#define MQ_REAL(function) function{'##f' * (real is np.float32)}\n\n"
+        )
         self.encoding, name, upper = encoding, net.name, net.name.upper()
         self._stems = dict(zip(encoding.variables, text.identifiers(each.name for each in encoding.variables)))
         self.members = {  # of the window's struct
@@ -92,7 +107,7 @@ class ForecastScaling(Scaling):
         }
         self.has_times = len(self.members) < len(self._stems)
         columns = [
-            f"{'double' if variable.categories is None else 'int32_t'} {member}[{self._count(variable)}]; "
+            f"{self.kind if variable.categories is None else 'int32_t'} {member}[{self._count(variable)}]; "
             f"/* {text.string(variable.name)}: {variable.kind if number else 'the target'} */"
             for number, (variable, member) in enumerate(self.members.items())
         ]
@@ -107,6 +122,11 @@ class ForecastScaling(Scaling):
         ]
         self.functions += [self._forecast(), *(self._finder(each) for each in self.members if each.categories)]
 
+    def _number(self, value: float) -> str:
+        fits = value == 0 or np.finfo(self.real).tiny <= abs(value) <= np.finfo(self.real).max
+        require(fits or self.real is np.float64, f"The model's scaling holds {value:g}, which needs a double.")
+        return text.number(self.real(value))
+
     def _count(self, variable: Variable) -> int:
         return math.prod(self.encoding.steps(variable))
 
@@ -115,11 +135,11 @@ class ForecastScaling(Scaling):
         (output,), quantiles = self.net.outputs, f"{upper}_QUANTILES"
         target = f"window->{self.members[encoding.variables[0]]}, {upper}_LOOKBACK"
         if flat := encoding.flat:
-            measure = f"mq_measure_or_flat({target}, {text.number(flat.absolute)}, {text.number(flat.relative)}"
+            measure = f"mq_measure_or_flat({target}, {self._number(flat.absolute)}, {self._number(flat.relative)}"
         else:
             measure = f"mq_measure({target}"
         statements = [
-            f"{name}_output_codes outputs;\ndouble level, spread;",
+            f"{name}_output_codes outputs;\nmq_real level, spread;",
             f"{measure}, &level, &spread);",
             "if (!isfinite(level) || !isfinite(spread)) return MINQAT_BAD_NUMBER;",
         ]
@@ -142,7 +162,7 @@ class ForecastScaling(Scaling):
         return Function(
             "The forecast in the target's units. `codes` is room for the network's inputs. Gives MINQAT_OK,\n"
             " * MINQAT_BAD_NUMBER for a value that is not finite, or MINQAT_BAD_CATEGORY.",
-            f"int {name}_forecast(const {name}_window *window, double forecast[{upper}_HORIZON][{quantiles}],\n"
+            f"int {name}_forecast(const {name}_window *window, {self.kind} forecast[{upper}_HORIZON][{quantiles}],\n"
             f"    {name}_input_codes *codes, {name}_workspace *work)",
             statements,
         )
@@ -157,7 +177,15 @@ class ForecastScaling(Scaling):
         column = f"window->{self.members[variable]}, {count}"
         if variable.categories is not None:
             return f"mq_encode_category({column}, {where});"
-        moments = f"{text.number(float(variable.mean))}, {text.number(float(variable.deviation))}"
+        if self.real is np.float32 and abs(variable.mean) > _MOST_DEVIATIONS * variable.deviation:
+            log.warning(
+                "Column %r lies at %g and varies by only %g, so a float keeps few digits of that. Export with double, "
+                "or subtract a constant from the column before training.",
+                variable.name,
+                variable.mean,
+                variable.deviation,
+            )
+        moments = f"{self._number(variable.mean)}, {self._number(variable.deviation)}"
         moments = "level, spread" if variable is self.encoding.variables[0] else moments
         return f"if (!mq_encode_real({column}, {moments}, {grid}, {where}))\n    return MINQAT_BAD_NUMBER;"
 

@@ -12,6 +12,8 @@ from minqat.core.tensor import State
 from minqat.export.c import text
 from minqat.export.c.network import CNetwork, Port
 from minqat.export.c.scaling import ForecastScaling, Scaling
+from minqat.export.c.tasks import dtype_of
+from minqat.integer.encoding import FLAT, Encoding
 from minqat.integer.model import IntegerModel
 
 _SPREADS = (0.01, 0.05, 0.2, 1.0)  # of each case's inputs, as a share of their range. The last one saturates
@@ -20,7 +22,7 @@ _CHECKS = """\
 static long compared, differing;
 
 static void compare(const char *what, size_t sample, const void *found, const void *expected, size_t bytes) {
-    const unsigned char *a = found, *b = expected;
+    const unsigned char *a = (const unsigned char *)found, *b = (const unsigned char *)expected;
     long bits = 0;
     for (size_t i = 0; i < bytes; i++)
         for (unsigned rest = a[i] ^ b[i]; rest; rest >>= 1) bits += rest & 1;
@@ -51,10 +53,7 @@ def _random_inputs(model: IntegerModel, rng: np.random.Generator) -> list[Array]
 
 
 def _cases(kind: str, name: str, arrays: Mapping[str, Array]) -> str:
-    cases = (
-        text.members({member: text.numbers(array[case]) for member, array in arrays.items()})
-        for case in range(len(_SPREADS))
-    )
+    cases = (text.members(text.numbers(array[case]) for array in arrays.values()) for case in range(len(_SPREADS)))
     return f"static const {kind} {name}[CASES] = {{{', '.join(cases)}}};\n"
 
 
@@ -82,7 +81,21 @@ def _network_checks(model: IntegerModel, net: CNetwork, rng: np.random.Generator
     }
     data = [_cases(f"{name}_{kind}", f"recorded_{kind}", arrays) for kind, arrays in recorded.items()]
     data += [f"static {name}_{kind} {kind};" for kind in ("input_codes", "output_codes", "outputs", "workspace")]
+    in_bytes = []
+    if net.has_bytes:
+        narrow = {port.codes: each.astype(dtype_of(port.value)) for port, each in zip(net.outputs, results)}
+        data += [_cases(f"{name}_output_bytes", "recorded_output_bytes", narrow)]
+        data += [f"static {name}_{kind} {kind};" for kind in ("input_bytes", "output_bytes")]
+        for port in net.inputs:
+            code = f"({text.type_of(dtype_of(port.value))})recorded_input_codes[i].{port.codes}[k]"
+            in_bytes += text.loop("k", port.value.size, [f"input_bytes.{port.codes}[k] = {code};"])
+        in_bytes += [
+            f"const int status = {name}_run_bytes(&input_bytes, &output_bytes, &workspace);",
+            f'expect("{name}_run_bytes status", i, status, MINQAT_OK);',
+            *_compare(f"{name}_run_bytes", "output_bytes", "recorded_output_bytes", narrow),
+        ]
     return data, [
+        *in_bytes,
         f'expect("{name}_quantize status", i, {name}_quantize(&recorded_inputs[i], &input_codes), MINQAT_OK);',
         *_compare(f"{name}_quantize", "input_codes", "recorded_input_codes", recorded["input_codes"]),
         "memset(&workspace, (int)(85 * i), sizeof workspace);",
@@ -91,6 +104,32 @@ def _network_checks(model: IntegerModel, net: CNetwork, rng: np.random.Generator
         f"{name}_dequantize(&recorded_output_codes[i], &outputs);",
         *_compare(f"{name}_dequantize", "outputs", "recorded_outputs", recorded["outputs"]),
     ]
+
+
+def _forecast_in_float(
+    model: IntegerModel, encoding: Encoding, columns: Mapping[str, Array], inputs: Sequence[Array]
+) -> Array:
+    """The definition of the scaling that has no double. Of `inputs`, only the categories are kept."""
+    real, target = np.float32, columns[encoding.variables[0].name]
+    level = target[:, :1] + (target - target[:, :1]).cumsum(1)[:, -1:] / real(encoding.lookback)
+    spread = np.sqrt(np.square(target - level).cumsum(1)[:, -1:] / real(encoding.lookback))
+    if flat := encoding.flat:
+        share = real(flat.relative) * np.abs(level)
+        spread = np.where(spread <= real(FLAT) * np.abs(level), np.where(share > 0, share, real(flat.absolute)), spread)
+    else:
+        spread = np.maximum(spread, real(1e-6) * np.abs(level))
+    scaled = {
+        each: (columns[each.name] - real(each.mean)) / real(each.deviation)
+        for each in encoding.variables
+        if not each.categories
+    }
+    scaled[encoding.variables[0]] = (target - level) / np.where(spread > 0, spread, real(1))
+    arrays = [
+        given if members[0].categories else np.stack([scaled[each] for each in members], -1)
+        for given, members in zip(inputs, encoding.inputs.values())
+    ]
+    forecast = np.sort(model(*arrays)) * spread[..., None] + level[..., None]
+    return np.where(forecast < 0, real(0), forecast) if encoding.non_negative else forecast
 
 
 def _forecast_checks(
@@ -106,7 +145,7 @@ def _forecast_checks(
             wave = np.sin(np.arange(math.prod(shape)) / 4).reshape(shape) + rng.normal(0, 0.3, shape)
             if variable is encoding.variables[0]:  # flat windows are scaled in another way
                 wave[0], wave[1] = 0, 0.1
-            columns[variable.name] = window[member] = variable.mean + variable.deviation * wave
+            columns[variable.name] = window[member] = (variable.mean + variable.deviation * wave).astype(scaling.real)
         else:
             window[member] = rng.integers(0, len(variable.categories), shape, np.int32)
             columns[variable.name] = np.array(variable.categories)[window[member]]
@@ -115,12 +154,16 @@ def _forecast_checks(
     # From 1890 to 2110, in no order, so that every hour, weekday and month is likely to be met.
     times = rng.integers(-80 * 31_556_952, 140 * 31_556_952, (cases, encoding.lookback + encoding.horizon))
     inputs, level, spread = encoding.encode(columns, times.astype("datetime64[s]"), warn=False)
-    forecasts = ", ".join(map(text.numbers, encoding.restore(model(*inputs), level, spread)))
+    if scaling.real is np.float32:
+        expected = _forecast_in_float(model, encoding, columns, inputs)
+    else:
+        expected = encoding.restore(model(*inputs), level, spread)
+    forecasts = ", ".join(map(text.numbers, expected))
     upper = name.upper()
     data = [
         "\n" + _cases(f"{name}_window", "recorded_windows", window | ({"times": times} if scaling.has_times else {})),
-        f"static const double recorded_forecasts[CASES][{upper}_HORIZON * {upper}_QUANTILES] = {{{forecasts}}};\n",
-        f"static double forecast[{upper}_HORIZON][{upper}_QUANTILES];",
+        f"static const {scaling.kind} recorded_forecasts[CASES][{expected[0].size}] = {{{forecasts}}};\n",
+        f"static {scaling.kind} forecast[{upper}_HORIZON][{upper}_QUANTILES];",
     ]
     call = f"{name}_forecast(&recorded_windows[i], forecast, &input_codes, &workspace)"
     return data, [

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from minqat.core.op import Array
+from minqat.core.op import Array, Shape
 
 _WIDTH = 120
 _MAX_IDENTIFIER = 40  # C99 tells names apart by their first 63 characters
+_CONSTANT = re.compile(r"(?:const \w+|.* \*const) (\w+) = .*;")
 _PLAIN = re.compile(rb"[A-Za-z0-9 _.,:;+=<>()\[\]{}|~!#$%&'@^-]")
 
 
@@ -39,10 +40,15 @@ def type_of(dtype: np.dtype[Any]) -> str:
 
 
 def number(value: Any) -> str:
-    """Reals are written in hexadecimal, which every compiler reads exactly."""
-    if isinstance(value, float | np.floating):
-        return re.sub(r"\.?0+p", "p", float(value).hex(), count=1) + "f" * isinstance(value, np.float32)
-    return str(int(value))
+    """A real has as many digits as tell it from its neighbours. C++ before 2017 has no hexadecimal form."""
+    if isinstance(value, np.float32):
+        return f"{value:.8e}f"
+    return f"{value:.16e}" if isinstance(value, float | np.floating) else str(int(value))
+
+
+def literal(value: Any) -> str:
+    """A whole number that is safe beside any operator."""
+    return f"({int(value)})" if value < 0 else str(int(value))
 
 
 def braces(items: Iterable[str], indent: str = "") -> str:
@@ -60,15 +66,53 @@ def numbers(array: Array, indent: str = "") -> str:
     return braces(map(number, array.flat) if array.dtype.kind == "f" else map(str, array.ravel().tolist()), indent)
 
 
-def members(fields: Mapping[str, str]) -> str:
-    """A struct's initializer, a member to a line."""
-    lines = "".join(f".{name} = {value},\n" for name, value in fields.items())
-    return "{\n" + textwrap.indent(lines, "    ") + "}"
+def members(values: Iterable[str]) -> str:
+    """A struct's initializer, a member to a line and in order, since C++ has no designators before 2020."""
+    return "{\n" + textwrap.indent("".join(f"{value},\n" for value in values), "    ") + "}"
 
 
 def struct(name: str, declarations: Iterable[str]) -> str:
     return "typedef struct {\n" + "".join(f"    {line}\n" for line in declarations) + f"}} {name};\n"
 
 
+def mentions(statements: Iterable[str], name: str) -> bool:
+    return bool(re.search(rf"\b{name}\b", "\n".join(statements)))
+
+
 def function(signature: str, statements: Iterable[str]) -> str:
-    return f"{signature} {{\n" + textwrap.indent("\n".join(statements), "    ") + "\n}\n"
+    """A constant that nothing reads, as where a size is 1, is left out. A compiler would warn of it."""
+    kept: list[str] = []
+    for statement in reversed(list(statements)):
+        if not (declared := _CONSTANT.fullmatch(statement)) or mentions(kept, declared[1]):
+            kept.insert(0, statement)
+    return f"{signature} {{\n" + textwrap.indent("\n".join(kept), "    ") + "\n}\n"
+
+
+def block(header: str, body: Iterable[str]) -> list[str]:
+    return [function(header, body)[:-1]]
+
+
+def loop(variable: str, count: int | str, body: Iterable[str], hint: str = "") -> list[str]:
+    return block(f"{hint} for (size_t {variable} = 0; {variable} < {count}; {variable}++)".lstrip(), body)
+
+
+def loops(counts: Iterable[tuple[str, int]], body: list[str]) -> list[str]:
+    """Nested, from the outermost."""
+    for variable, count in reversed(list(counts)):
+        body = loop(variable, count, body)
+    return body
+
+
+def sweep(shape: Shape, strides: Sequence[Sequence[int]], statement: Callable[..., str]) -> list[str]:
+    """The fewest loops over a shape. `statement` is given an index for each list of strides."""
+    axes: list[tuple[int, Sequence[int]]] = []  # (size, each index's stride), innermost first
+    for size, *steps in reversed(list(zip(shape, *strides))):
+        if axes and all(step == axes[-1][0] * inner for step, inner in zip(steps, axes[-1][1])):
+            axes[-1] = axes[-1][0] * size, axes[-1][1]
+        elif size > 1:
+            axes.append((size, steps))
+    terms = [[f"i{at} * {steps[n]}" for at, (_, steps) in enumerate(axes) if steps[n]] for n in range(len(strides))]
+    body = [statement(*(" + ".join(term.removesuffix(" * 1") for term in each[::-1]) or "0" for each in terms))]
+    for at, (size, _) in enumerate(axes):
+        body = loop(f"i{at}", size, body, "" if at else "MQ_EACH")
+    return body

@@ -16,6 +16,7 @@ import numpy as np
 from minqat.core.device import NUMPY, Device
 from minqat.core.errors import NotFiniteError
 from minqat.core.op import Array
+from minqat.export.c.costs import costs
 from minqat.forecast.bands import stretched
 from minqat.forecast.breakdown import Breakdown, worst_first
 from minqat.forecast.deployed import LAGS_KEY
@@ -230,6 +231,7 @@ def _quantize(trainer: Trainer, model: TFT, state: TrainingState, baselines: dic
     metrics["bytes"] = {"float": 4 * parameters, **{name: each.nbytes for name, each in deployed.items()}}
     metrics |= {"parameters": parameters, "kept_wider": _kept_wider(tuned), "test_windows": len(trainer.test)}
     metrics |= {"device": str(model.device), "importance": _importance(state), "refit": None}
+    metrics["chip"] = costs(deployed["qat"])
     metrics |= {"lookback": settings.lookback, "seasons": list(settings.seasons)}
     metrics["steps"] = {name: phase.kept_step for name, phase in history.items()}
     compared = {name: forecasts[name] for name in ("naive", "qat")}

@@ -41,7 +41,7 @@ def _variance_bound(source: QParams, width: int) -> int:
     return (width * (source.qmax - source.qmin)) ** 2 // 4 + 1
 
 
-def _norm_bound(width: int, gain: Array, bias: Array) -> float:
+def norm_bound(width: int, gain: Array, bias: Array) -> float:
     """A normalised value is at most sqrt(width). Twice that covers the root's rounding down."""
     return (2 * math.sqrt(width) * np.abs(gain).max() * 2**NORMALISED_BITS + (np.abs(bias).max() << BIAS_SHIFT)).item()
 
@@ -55,7 +55,7 @@ def layer_norm_constants(
     precision = int(np.clip((61 - math.log2(_variance_bound(source, width) + floor.max())) // 2, 0, 16))
     codes = bias_codes(bias, gain_scale * NORMALISED_SCALE)
     factor = gain_scale * 2.0**-NORMALISED_BITS / out.scale
-    (multiplier,), shift = fixed_point([factor], [_norm_bound(width, gain, codes)], multiplier_bits(out))
+    (multiplier,), shift = fixed_point([factor], [norm_bound(width, gain, codes)], multiplier_bits(out))
     rounded = np.maximum(np.rint(floor * 4.0**precision), 1).astype(np.int64)
     return {
         "gain": gain,
@@ -99,7 +99,7 @@ def _infer_layer_norm(
         (_variance_bound(grids[0], width) << 2 * precision) + int(epsilon.max()) <= MAX_TOTAL,
         "Its variance could overflow.",
     )
-    require_fits(shift, (_norm_bound(width, gain, bias), multiplier))
+    require_fits(shift, (norm_bound(width, gain, bias), multiplier))
     return x
 
 

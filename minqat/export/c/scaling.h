@@ -1,16 +1,8 @@
-/* Between real numbers and a network's codes. This is the only floating point in an export.
+/* The C helpers between real numbers and a network's codes: the only floating point in an export.
  *
- * It gives minqat's bits wherever float and double are IEEE 754 with no excess precision, and -ffast-math is off.
+ * They give minqat's bits wherever float and double are IEEE 754 with no excess precision, and -ffast-math is off.
  * Products are volatile, so that no compiler fuses one with the sum that follows it.
- */
-#ifndef MINQAT_SCALING_H
-#define MINQAT_SCALING_H
-
-#include <float.h>
-#include <math.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <string.h>
+ * `mq_real` is double or float, and MQ_REAL(sqrt) is that function for it. */
 
 typedef struct {
     float scale;
@@ -20,8 +12,8 @@ typedef struct {
 /* Values beyond the calibrated range saturate. `value` must not be NaN. */
 static inline int16_t mq_code(float value, mq_scale grid) {
     const float quotient = value / grid.scale;
-    const double code = (double)rintf(quotient) + grid.zero;
-    return (int16_t)(code < grid.low ? grid.low : code > grid.high ? grid.high : code);
+    const float code = rintf(quotient) + (float)grid.zero; /* exact, unless it is far beyond the grid */
+    return (int16_t)(code < (float)grid.low ? grid.low : code > (float)grid.high ? grid.high : (int32_t)code);
 }
 
 /* Gives 0 at a NaN. */
@@ -45,12 +37,12 @@ static inline void mq_dequantize(const int16_t *codes, size_t count, size_t widt
 /* ---- A forecaster's columns. Each is written into every `stride`-th place of one of the network's inputs. ---- */
 
 /* Gives 0 at a value that is not finite. */
-static inline int mq_encode_real(const double *values, size_t count, double mean, double deviation, mq_scale grid,
+static inline int mq_encode_real(const mq_real *values, size_t count, mq_real mean, mq_real deviation, mq_scale grid,
                                  int16_t *codes, size_t stride) {
     for (size_t i = 0; i < count; i++) {
-        const double scaled = (values[i] - mean) / (deviation > 0 ? deviation : 1);
+        const mq_real scaled = (values[i] - mean) / (deviation > 0 ? deviation : 1);
         if (!isfinite(values[i]) || isnan(scaled)) return 0;
-        const double limit = FLT_MAX;
+        const mq_real limit = FLT_MAX;
         codes[i * stride] = mq_code((float)(scaled < -limit ? -limit : scaled > limit ? limit : scaled), grid);
     }
     return 1;
@@ -85,46 +77,48 @@ static inline void mq_encode_calendar(const int64_t *times, size_t count, int (*
     for (size_t i = 0; i < count; i++) indices[i * stride] = categories[part(times[i])];
 }
 
-/* The mean and the deviation of a window of the target, with sums taken in order. */
-static inline void mq_moments(const double *target, size_t count, double *level, double *spread) {
-    double total = target[0], squares = 0;
-    for (size_t i = 1; i < count; i++) total += target[i];
-    *level = total / (double)count;
+/* The mean and the deviation of a window of the target, with sums taken in order. A float's sum would leave a flat
+ * window with a deviation, so it is one of distances from the first value. */
+static inline void mq_moments(const mq_real *target, size_t count, mq_real *level, mq_real *spread) {
+    const mq_real origin = sizeof(mq_real) < 8 ? target[0] : 0;
+    mq_real total = target[0] - origin, squares = 0;
+    for (size_t i = 1; i < count; i++) total += target[i] - origin;
+    *level = origin + total / (mq_real)count;
     for (size_t i = 0; i < count; i++) {
-        const volatile double square = (target[i] - *level) * (target[i] - *level);
+        const volatile mq_real square = (target[i] - *level) * (target[i] - *level);
         squares += square;
     }
-    *spread = sqrt(squares / (double)count);
+    *spread = MQ_REAL(sqrt)(squares / (mq_real)count);
 }
 
 /* A window's level and spread in a model of format version 1. */
-static inline void mq_measure(const double *target, size_t count, double *level, double *spread) {
+static inline void mq_measure(const mq_real *target, size_t count, mq_real *level, mq_real *spread) {
     mq_moments(target, count, level, spread);
-    *spread = fmax(*spread, 1e-6 * fabs(*level));
+    *spread = MQ_REAL(fmax)(*spread, (mq_real)1e-6 * MQ_REAL(fabs)(*level));
 }
 
 /* The same from version 2. A flat window takes a spread from training: a share of its level, or else a fixed one. */
-static inline void mq_measure_or_flat(const double *target, size_t count, double absolute, double relative,
-                                      double *level, double *spread) {
+static inline void mq_measure_or_flat(const mq_real *target, size_t count, mq_real absolute, mq_real relative,
+                                      mq_real *level, mq_real *spread) {
     mq_moments(target, count, level, spread);
-    const double share = relative * fabs(*level);
-    if (*spread <= 1e-12 * fabs(*level)) *spread = share > 0 ? share : absolute;
+    const mq_real share = relative * MQ_REAL(fabs)(*level);
+    if (*spread <= (mq_real)1e-12 * MQ_REAL(fabs)(*level)) *spread = share > 0 ? share : absolute;
 }
 
 /* One step's quantiles in the target's units, sorted so that they never cross. */
-static inline void mq_restore(const int16_t *codes, size_t count, mq_scale grid, double level, double spread,
-                              double *forecast) {
+static inline void mq_restore(const int16_t *codes, size_t count, mq_scale grid, mq_real level, mq_real spread,
+                              mq_real *forecast) {
     for (size_t i = 0; i < count; i++) {
         const float value = (float)(codes[i] - grid.zero) * grid.scale;
-        const volatile double scaled = (double)value * spread;
-        const double restored = scaled + level;
+        const volatile mq_real scaled = (mq_real)value * spread;
+        const mq_real restored = scaled + level;
         size_t at = i;
         for (; at > 0 && forecast[at - 1] > restored; at--) forecast[at] = forecast[at - 1];
         forecast[at] = restored;
     }
 }
 
-static inline void mq_raise_to_zero(double *forecast, size_t count) {
+static inline void mq_raise_to_zero(mq_real *forecast, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (forecast[i] < 0) forecast[i] = 0;
 }
@@ -134,5 +128,3 @@ static inline int32_t mq_find(const char *const *categories, int32_t count, cons
         if (strcmp(categories[index], text) == 0) return index;
     return -1;
 }
-
-#endif
