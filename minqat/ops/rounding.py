@@ -89,10 +89,15 @@ OPS["pin"] = dataclasses.replace(OPS["fake_quantize"], name="pin", role=Role("mo
 define("keep_where", lambda g, inside: np.where(inside, g, 0), infer=like_first, exact=True, overwrites=True)
 define("grid_gradient", grid_gradient, infer=lambda g, x, grid, axes: grid)
 
-# What the integer model makes of a divisor: `step`, where it was rounded to zero.
+
+def off_zero(x: Array, step: Array) -> Array:
+    """What the integer model makes of a divisor: one step, where it was rounded to zero."""
+    return np.where(x == 0, step, x).astype(x.dtype)
+
+
 define(
     "off_zero",
-    lambda x, step: np.where(x == 0, step, x).astype(x.dtype),
+    off_zero,
     infer=like_first,
     gradient=lambda node, g: [g, None],
     batch_axis=by_sample(0),
