@@ -60,7 +60,7 @@ def measure(model, folder):
     status, output = run_on("cortex-m4", [main, folder / "model.o"], folder / "counting.elf", f"-I{folder}")
     assert status == 0, output
     code, data = subprocess.check_output(["arm-none-eabi-size", folder / "model.o"]).split()[6:8]
-    return *map(int, output.split()), int(code) + int(data)
+    return *map(int, output.split()[-2:]), int(code) + int(data)
 
 
 def main():
