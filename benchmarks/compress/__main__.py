@@ -114,7 +114,7 @@ def peers(source, samples, folder):
     static = unsigned | {"activation_type": quantization.QuantType.QUInt8}
     settings = [("MinMax", None), ("Percentile", None)]
     if source.stem in TRANSFORMERS:
-        settings = [("MinMax", None), ("MinMax", ["MatMul", "Gemm", "Conv"])]
+        settings = [("MinMax", ["MatMul", "Gemm", "Conv"])]  # with every op, MiniLM and DistilBERT collapse
     for method, ops in settings:
         some = samples if method == "MinMax" else {name: values[:32] for name, values in samples.items()}  # for memory
         options = {"calibrate_method": getattr(quantization.CalibrationMethod, method), "op_types_to_quantize": ops}

@@ -141,7 +141,8 @@ class Samples:
 
     def take(self, rows: Array) -> tuple[Array, ...]:
         def dtype(port: Port, array: Array) -> DTypeLike:
-            return np.int64 if (port.dtype or array.dtype).kind in "iu" else np.float32
+            is_whole = array.dtype.kind in "iu" if port.dtype is None else port.dtype.kind in "biu"
+            return np.int64 if is_whole else np.float32
 
         return tuple(np.asarray(array[rows], dtype(port, array)) for port, array in zip(self.ports, self.inputs))
 
