@@ -80,23 +80,22 @@ def test_the_model_of_version_2(run, tmp_path):
 
 
 @in_each_runtime(quick=True)
-def test_padding_after_a_transpose(run, tmp_path):
-    model = converted(nn.Sequential(nn.Conv2d(3, 2, 2), lambda x: nn.pad(x, (1, 2, 0, 1))), layers.IMAGES)
-    swapped = converted(nn.Sequential(lambda x: nn.pad(x.transpose(0, 2, 1), (1, 2))), layers.STEPS)
-    for each, x in ((model, layers.IMAGES), (swapped, layers.STEPS)):
-        assert_close(*run(exported(each, tmp_path), [x]), each(x))
+def test_padding_between_transposes(run, tmp_path):
+    net = nn.Sequential(lambda x: nn.pad(x.transpose(0, 2, 3, 1), (1, 2)).transpose(0, 3, 1, 2))
+    model = converted(net, layers.IMAGES)
+    assert_close(*run(exported(model, tmp_path), [layers.IMAGES]), model(layers.IMAGES))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("outputs", [1, 32])
-@pytest.mark.parametrize("activation_bits", [8, 16])
+@pytest.mark.parametrize("io_bits", [8, 16])
 @pytest.mark.parametrize("weight_bits", [2, 4, 7, 8, 16])
-def test_onnx_runtimes_products_neither_round_their_input_nor_saturate(weight_bits, activation_bits, outputs, tmp_path):
+def test_onnx_runtimes_products_neither_round_their_input_nor_saturate(weight_bits, io_bits, outputs, tmp_path):
     """Large codes of one sign saturate if any do. That can show only on an x86 CPU without VNNI."""
     rng, linear = np.random.default_rng(0), nn.Linear(64, outputs)
     linear.weight.assign(rng.uniform(0.5, 1, linear.weight.shape))
     x = rng.uniform(0, 1, (64, 64)).astype(np.float32)
-    model = converted(linear, x, weight_bits=weight_bits, activation_bits=activation_bits)
+    model = converted(linear, x, weight_bits=weight_bits, io_bits=io_bits)
     graph, step = exported(model, tmp_path), model.network.layers[-1].grids[0].scale[0]
     for run in (in_onnx_runtime, in_reference):
         assert np.rint(np.abs(run(graph, [x])[0] - model(x)) / step).max() <= 1

@@ -1,4 +1,4 @@
-"""One function for each integer op. It gives the op's result in reals, which `build` then rounds.
+"""One function for each integer op. It gives the op's result in reals, which `graph` then rounds.
 
 The model file has no weight scales, so each is recovered from the multiplier that it went into.
 """
