@@ -24,7 +24,7 @@ from minqat.kernels.cpu.program import Kernel, launches
 from minqat.kernels.primitives import LANES, absolute
 from minqat.ops.batch_axis import by_sample
 from minqat.ops.common import like_first
-from minqat.ops.elementwise import UNARY
+from minqat.ops.elementwise import FUNCTIONS
 
 
 def softsign(x):
@@ -75,7 +75,7 @@ def backward_kernel(g: Floats, x: Floats, d_x: Floats, size: int) -> None:
 launches("softsign")(lambda program, x, y: program.add(forward_kernel, x, y, x.size))
 launches("softsign_backward")(lambda program, g, x, d_x: program.add(backward_kernel, g, x, d_x, x.size))
 
-UNARY["softsign"] = softsign, slope  # the functions that a table may hold
+FUNCTIONS["softsign"] = softsign, slope  # the functions that a table may hold
 
 
 @rule("softsign")

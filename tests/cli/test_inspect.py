@@ -25,7 +25,10 @@ def facts(capsys, *arguments):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    mq.forecast.train(write_table(folder / "load.csv"), out=folder, bits="w8a8,w2a4", **TINY)
+    settings = TINY | {
+        "batch": 64
+    }  # so that calibration sees the table, and the error is rounding's and not clipping's
+    mq.forecast.train(write_table(folder / "load.csv"), out=folder, bits="w8a8,w2a4", **settings)
     return folder
 
 
