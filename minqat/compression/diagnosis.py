@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +10,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from minqat.compression.model import MOST_SAMPLES, SOURCE_KEY
+from minqat.compression.model import MOST_SAMPLES, SOURCE_KEY, identity
 from minqat.compression.samples import GivenSamples, Port, Samples, in_batches, read_samples
 from minqat.compression.scoring import Facts, Labelled, Score
 from minqat.core.device import CPU
-from minqat.core.errors import require_type
+from minqat.core.errors import MinqatError, require_type
 from minqat.core.op import Array
 from minqat.core.tape import no_grad
 from minqat.core.tensor import Tensor
@@ -23,7 +24,6 @@ from minqat.integer.audit import site_facts
 from minqat.integer.model import IntegerModel
 from minqat.integer.network import INDEX
 from minqat.integer.twin import SATURATING_KEY, Twin
-from minqat.io.files import checksum
 from minqat.io.progress import Progress
 from minqat.ops.common import require
 from minqat.quant.fidelity import fidelities
@@ -62,7 +62,7 @@ def _sites(model: IntegerModel, twin: Twin, samples: Samples, progress: Progress
         audits.append(_batch_figures(model, twin, samples.take(piece)))
         progress("Measuring each rounding", done, len(pieces), "")
     found = fidelities(outputs for _, outputs in audits)
-    harm = harms(twin.simulation(), samples.take(rows), [each.variation for each in found])
+    harm = harms(twin.simulation(), samples.take(rows), [each.yardstick for each in found])
     grids, sites = dict(model.network.values()), []
     for name in audits[0][0]:
         parts = np.array([figures[name] for figures, _ in audits])
@@ -78,7 +78,11 @@ def source_beside(model: IntegerModel, path: Path) -> Path | None:
     if not isinstance(noted, dict) or not isinstance(noted.get("name"), str) or "\0" in noted["name"]:
         return None
     places = [folder / Path(noted["name"][:255]).name for folder in (path.parent, Path())]
-    return next((each for each in places if each.is_file() and checksum(each) == noted.get("crc32")), None)
+    for place in places:
+        with contextlib.suppress(MinqatError):  # it is not there, or cannot be imported here
+            if identity(place, import_model(place)) == noted:
+                return place
+    return None
 
 
 def diagnose(model: IntegerModel, data: GivenSamples, source: Path | None, progress: Progress) -> Facts:

@@ -8,6 +8,7 @@ import itertools
 import logging
 import os
 import shlex
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from minqat.compression.samples import (
-    BATCH,
     LABELS,
     GivenSamples,
     Port,
@@ -28,6 +28,7 @@ from minqat.compression.scoring import Facts, Labelled, Score
 from minqat.compression.tuning import fine_tune
 from minqat.core.errors import require_type
 from minqat.core.op import Array, Shape
+from minqat.core.rewrite import Wiring
 from minqat.core.tape import setting
 from minqat.export.c.costs import sizes
 from minqat.importers import import_model
@@ -42,8 +43,9 @@ from minqat.quant.fidelity import fidelities
 from minqat.quant.passes.placement import WIDE
 from minqat.quant.prepare import Prepared, evaluating, prepare
 from minqat.quant.ptq.calibration import calibrate
+from minqat.quant.ptq.witness import fingerprint
 from minqat.quant.recipe import Recipe, parse_widths
-from minqat.quant.sensitivity import culprits, harms
+from minqat.quant.sensitivity import TOO_UNLIKE, culprits, harms, widenable
 from minqat.runtime.plan import Plan
 
 log = logging.getLogger("minqat")
@@ -75,6 +77,11 @@ def _recipe(weight_bits: int, activation_bits: int, overrides: Mapping[str, Any]
         simplify=True,
         overrides=dict(overrides),
     )
+
+
+def identity(path: Path, imported: Module) -> Facts:
+    """What tells a model's file from any other, or from itself with other external data."""
+    return {"name": path.name, "crc32": zlib.crc32(np.array(fingerprint(imported), "<u4").tobytes(), checksum(path))}
 
 
 def ports_of(model: Module, arrays: dict[str, Array] | list[Array] | None) -> list[Port]:
@@ -120,6 +127,18 @@ def too_coarse(found: Mapping[str, float], narrow: Mapping[str, FakeQuantize]) -
     return chosen
 
 
+def _require_room_to_widen(model: Prepared) -> None:
+    recipe = model.recipe
+    asks_for_more = max(recipe.weight_bits, recipe.activation_bits) > 8 or any(
+        "weight_bits" in each for each in recipe.overrides.values()
+    )
+    is_pinned = any(model.graph.is_batched(pin[0]) for pin in Wiring(model.graph).find("pin")) and not model.observed()
+    require(
+        not (asks_for_more and is_pinned),
+        "The model came quantized and keeps its grids. For more bits, compress the float model that it was made from.",
+    )
+
+
 class _Job:
     def __init__(self, model: Module, samples: Samples, progress: Progress) -> None:
         self.model, self.samples, self.progress = model, samples, progress
@@ -127,9 +146,10 @@ class _Job:
         self.teacher = Plan(model)
 
     def prepared(self, recipe: Recipe) -> Prepared:
-        model = prepare(self.model, self.samples.take(self.fitting[:BATCH]), recipe).eval()
+        model = prepare(self.model, self.samples.example(), recipe).eval()
         model.model.input_names = tuple(port.name for port in self.samples.ports)
         require_categories(model.graph, self.samples)
+        _require_room_to_widen(model)
         return model
 
     def calibrated(self, model: Prepared, phase: str) -> Prepared:
@@ -142,13 +162,14 @@ class _Job:
         inputs = self.samples.take(self.fitting[:_PROBED])
         outputs = self.teacher(*inputs)
         self.teacher.release()
-        found = harms(model.graph, inputs, [each.variation for each in fidelities([(outputs, outputs)])])
+        found = harms(model.graph, inputs, [each.yardstick for each in fidelities([(outputs, outputs)])])
         self.progress("Measuring each rounding", 1, 1, "")
         return found
 
 
-def _advice(names: Sequence[str], widths: tuple[int, int], qat_steps: int) -> str:
-    layers = dict.fromkeys(name.removesuffix(".weight") for name in names)
+def _advice(model: Prepared, names: Sequence[str], widths: tuple[int, int], qat_steps: int) -> str:
+    if not (layers := dict.fromkeys(name.removesuffix(".weight") for name in widenable(model, names))):
+        return f"Most of the error comes from {', '.join(names)}. {TOO_UNLIKE}"
     flags = " ".join(f"--wide {shlex.quote(glob.escape(name))}" for name in layers)
     others = " or ".join(["more --bits"] * (min(widths) < 8) + ["more --qat-steps" if qat_steps else "--qat-steps 300"])
     return f"Most of the error comes from {', '.join(names)}. Keep those at 16 bits with {flags}, or try {others}."
@@ -161,7 +182,11 @@ def _without_samples(model: Module, recipe: Recipe, qat_steps: int) -> IntegerMo
     for port in ports:
         require(port.shape is not None and None not in port.shape, f"The shape of {port.name!r} is open. {needed}")
     prepared = prepare(model, tuple(np.zeros((1, *cast(Shape, port.shape)), port.dtype) for port in ports), recipe)
-    require(prepared.is_calibrated, f"The model is not wholly quantized, so it must be calibrated. {needed}")
+    why = (
+        "is not wholly quantized" if min(recipe.weight_bits, recipe.activation_bits) >= 8 else "is to have under 8 bits"
+    )
+    require(prepared.is_calibrated, f"The model {why}, so it must be calibrated. {needed}")
+    _require_room_to_widen(prepared)
     return integer_form(prepared)
 
 
@@ -192,9 +217,11 @@ def _with_samples(
         warnings.append(
             f"{len(job.samples)} samples are few: ranges may be too narrow, and the score is rough. Give 100 or more."
         )
+    if unvarying := job.samples.unvarying():
+        warnings.append(f"The input {', '.join(map(repr, unvarying))} is 0 in every sample, so its range is a guess.")
     if complaint := score.complaint(names):
         at_fault = culprits(job.harms(model))
-        warnings.append(f"{complaint} {_advice(at_fault, widths, qat_steps)}")
+        warnings.append(f"{complaint} {_advice(model, at_fault, widths, qat_steps)}")
     return converted, {
         "calibration_samples": min(len(job.fitting), MOST_SAMPLES),
         "qat_steps_kept": kept,
@@ -220,13 +247,14 @@ def compress(
     the layers that match `wide`. `qat_steps` fine-tunes against the float model. `progress(phase, done, all, status)`
     is called on the way.
     """
-    widths, wide = parse_widths(bits), [wide] if isinstance(wide, str) else wide
+    widths, wide = parse_widths(bits), [wide] if isinstance(wide, str) else wide or ()
     require(isinstance(qat_steps, int | np.integer) and qat_steps >= 0, f"qat_steps cannot be {qat_steps!r}.")
     overrides: dict[str, Any] = {pattern: {"weight_bits": WIDE, "activation_bits": WIDE} for pattern in wide}
     recipe = _recipe(*widths, overrides)
     require_type(model, Module | str | os.PathLike, "compress takes a Module, or the path of an ONNX or TFLite file")
     require(not isinstance(model, Prepared), "compress takes a float model. Of a prepared one, that is its .model.")
     source = model if isinstance(model, Module) else import_model(model)
+    origin = None if isinstance(model, Module) else identity(Path(model), source)
     facts: Facts = {"calibration_samples": 0, "qat_steps_kept": 0, "score": None, "at_fault": [], "warnings": []}
     if samples is None:
         converted = _without_samples(source, recipe, qat_steps)
@@ -237,8 +265,8 @@ def compress(
             converted, facts = _with_samples(
                 _Job(source, checked, progress or (lambda *_: None)), widths, overrides, qat_steps
             )
-    if not isinstance(model, Module):
-        converted.about[SOURCE_KEY] = {"name": Path(model).name, "crc32": checksum(model)}
+    if origin:
+        converted.about[SOURCE_KEY] = origin
     for warning in facts["warnings"]:
         log.warning("%s", warning)
     settings = {"bits": bits.lower(), "qat_steps": int(qat_steps), "overrides": overrides}

@@ -19,11 +19,9 @@ def _or_dash(value: float | None, style: str) -> str:
 
 
 def score_table(score: Facts) -> Table:
-    rows: list[list[object]] = [
-        [each["name"], f"{each['error']:.2%}", _or_dash(each["cosine"], ".4f"), _or_dash(each["agreement"], ".1%")]
-        for each in score["outputs"]
-    ]
-    return ["Output", "Error", "Cosine", "Same top class"], rows
+    styles = {"error": ".2%", "worst_column_error": ".2%", "cosine": ".4f", "agreement": ".1%"}
+    rows = [[each["name"], *(_or_dash(each[key], style) for key, style in styles.items())] for each in score["outputs"]]
+    return ["Output", "Error", "Worst column's", "Cosine", "Same top class"], rows
 
 
 def score_notes(score: Facts, samples: str) -> list[str]:

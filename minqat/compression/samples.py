@@ -44,6 +44,8 @@ def _read(path: PathLike) -> Array | dict[str, Array]:
     require_file(path)
     if Path(path).suffix.lower() == ".safetensors":
         return load_arrays(path)[0]
+    with Path(path).open("rb") as file:
+        require(file.read(6).startswith((b"PK", b"\x93NUMPY")), f"{path} is not a .npz, .npy or .safetensors file.")
     try:
         loaded = np.load(path, mmap_mode="r")
         if isinstance(loaded, np.ndarray):
@@ -70,6 +72,8 @@ def _by_name(arrays: dict[str, Array] | list[Array], names: Sequence[str]) -> di
             "array(s). Give one for each input, with a row for each sample, in a dict or a .npz by name.",
         )
         return dict(zip(names, arrays))
+    if len(names) == 1 and arrays.keys() - {LABELS} == {"arr_0"}:  # as np.savez(file, x) names it
+        return {names[0] if name != LABELS else name: array for name, array in arrays.items()}
     if missing := [name for name in names if name not in arrays]:
         raise MinqatError(
             f"The samples have no array for the input {', '.join(map(repr, missing))}. They have "
@@ -139,6 +143,15 @@ class Samples:
         """Every row, in an order that never changes. A file is often sorted by class."""
         return np.random.default_rng(0).permutation(len(self))
 
+    def example(self) -> tuple[Array, ...]:
+        """The rows with each input's extremes, by which `prepare` tells a mask from any other input."""
+        flat = [array.reshape(len(array), -1) for array in self.inputs]
+        return self.take(np.unique([[each.min(1).argmin(), each.max(1).argmax(), 0, len(self) - 1] for each in flat]))
+
+    def unvarying(self) -> list[str]:
+        """The real inputs that are all zero, of which calibration learns nothing."""
+        return [port.name for port, x in zip(self.ports, self.example()) if x.dtype.kind == "f" and not x.any()]
+
     def take(self, rows: Array) -> tuple[Array, ...]:
         def dtype(port: Port, array: Array) -> DTypeLike:
             is_whole = array.dtype.kind in "iu" if port.dtype is None else port.dtype.kind in "biu"
@@ -168,4 +181,6 @@ def require_categories(graph: Graph, samples: Samples) -> None:
                     raise MinqatError(
                         f"The samples' {samples.ports[sources[0]].name!r} has {values[bad][0]:.0f} in row "
                         f"{start + np.nonzero(bad)[0][0]}, but {node.name} takes 0 to {limits[bad][0] - 1}."
+                        + " If it is an amount and no mask, the model must take it as a float."
+                        * (node.op.name == "mask")
                     )

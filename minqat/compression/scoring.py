@@ -23,20 +23,25 @@ class Labelled:
 
     def __init__(self, labels: Array, output: Shape) -> None:
         """`output` leaves out the batch axis. A class below 0 is no label, as for the padding of a sequence."""
-        self.shape, is_whole = output, bool((labels == np.floor(labels)).all())
-        size = math.prod(labels.shape[1:])
-        self.classes = output[-1] if output and output[-1] > 1 and size * output[-1] == math.prod(output) else 0
-        self.is_one_hot = size == math.prod(output) > 1 and labels.shape[1:] == output and _is_one_hot(labels)
-        self.is_binary = (
-            size == math.prod(output) == 1 and labels.dtype.kind in "biu" and bool(np.isin(labels, (0, 1)).all())
-        )
-        if self.classes:
-            fits = is_whole and 0 <= labels.max() < self.classes
-            require(fits, f"The labels must be whole numbers from 0 to {self.classes - 1}, but reach {labels.max()}.")
+        self.labels, self.shape, size = labels, output, math.prod(labels.shape[1:])
+        # Classes lie along the last axis or, as for the pixels of an image, along the first.
+        self.classes_first = len(output) > 1 and labels.shape[1:] == output[1:] != output[:-1]
+        if self.classes_first:
+            self.shape = output = (*output[1:], output[0])
+        self.is_one_hot = size > 1 and labels.shape[1:] == output and _is_one_hot(labels)
+        are_classes = size * math.prod(output[-1:]) == math.prod(output) > size
+        self.classes = output[-1] if are_classes or self.is_one_hot else 0
+        self.is_binary = not self.classes and labels.max() == 1 and bool(np.isin(labels, (-1, 0, 1)).all())
+        if are_classes:
+            bad = labels[(labels != np.floor(labels)) | (labels >= self.classes)]
+            require(not bad.size, f"The labels must be whole numbers from 0 to {self.classes - 1}, unlike {bad[:1]}.")
         else:
             message = f"Labels of shape {labels.shape[1:]} are neither classes nor values for an output of {output}."
             require(size == math.prod(output), message)
-        self.labels, self.classes = labels, output[-1] if self.is_one_hot else self.classes
+
+    def arranged(self, output: Any) -> Any:
+        """An array or a tensor, with its classes last."""
+        return output.transpose(0, *range(2, output.ndim), 1) if self.classes_first else output
 
     def targets(self, rows: Array) -> Array:
         if self.is_one_hot:
@@ -57,6 +62,7 @@ class Labelled:
 
     def condensed(self, rows: Array, output: Array) -> Array:
         """What `figures` needs of a batch, which is far less."""
+        output = self.arranged(output)
         if self.classes or self.is_binary:
             return output.argmax(-1) if self.classes else output
         return np.sqrt(np.square(output - self.targets(rows), dtype=np.float64).reshape(len(rows), -1).mean(1))
@@ -89,11 +95,14 @@ class Score:
         self.by_labels = labelled.figures(*map(np.concatenate, zip(*seen))) if labelled else {}
 
     def facts(self, names: Sequence[str]) -> Facts:
+        by_last_axis = bool(self.labelled and self.labelled.classes and not self.labelled.classes_first)
+
         def of_output(name: str, shape: Shape, fidelity: Fidelity) -> Facts:
-            may_be_classes = len(shape) == 1 or bool(self.labelled and self.labelled.classes and name == names[0])
+            may_be_classes = len(shape) == 1 or (by_last_axis and name == names[0])
             return {
                 "name": name,
                 "error": fidelity.error,
+                "worst_column_error": worst[1] if (worst := fidelity.worst_column) else None,
                 "cosine": fidelity.cosine if math.prod(shape) > 1 else None,
                 "agreement": fidelity.agreement if may_be_classes and shape[-1] > 1 else None,
             }
@@ -104,8 +113,8 @@ class Score:
     def complaint(self, names: Sequence[str]) -> str | None:
         """In what way the model is far from float, if it is."""
         for name, fidelity in zip(names, self.fidelities):
-            if fidelity.is_far:
-                return f"The integer model's {name!r} is far from float: {fidelity.complaint()}."
+            if complaint := fidelity.complaint():
+                return f"The integer model's {name!r} is far from float: {complaint}."
         before, after = self.by_labels.get("float_accuracy", 0), self.by_labels.get("accuracy", 0)
         if before - after > max(_NOTABLE_LOSS, 3.5 / self.samples):  # three samples may fall either way by chance
             return f"The integer model is far from float: its accuracy is {after:.1%}, against {before:.1%}."

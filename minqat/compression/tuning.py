@@ -15,7 +15,7 @@ from minqat.core.rewrite import Wiring, subgraph
 from minqat.core.tensor import Tensor
 from minqat.io.progress import Progress
 from minqat.nn.composite import log_softmax
-from minqat.nn.functional import log, sigmoid
+from minqat.nn.functional import clamp, log, sigmoid
 from minqat.nn.optim import Adam, cosine_schedule
 from minqat.nn.step import TrainStep
 from minqat.ops.common import require
@@ -40,8 +40,9 @@ def _typical_step(model: Prepared) -> float:
 
 
 def _label_loss(output: Tensor, targets: Tensor, labelled: Labelled, is_probability: bool, variance: float) -> Tensor:
-    if labelled.is_binary and not is_probability:
-        return ((sigmoid(output) - targets) ** 2).mean() * 4
+    output = labelled.arranged(output)
+    if labelled.is_binary:  # where -1 is no label
+        return (((output if is_probability else sigmoid(output)) - targets) ** 2 * clamp(targets + 1, 0, 1)).mean() * 4
     if not labelled.classes:
         return ((output - targets) ** 2).mean() / variance
     # These targets are one-hot, or all zero where there is no label.
@@ -68,16 +69,19 @@ def fine_tune(
             )
         return arrays
 
-    def loss(*arrays: Tensor) -> Tensor:
+    def loss(*arrays: Tensor, by_labels: bool = True) -> Tensor:
         outputs = flatten(model(*arrays[:inputs]))[0]
         terms = [((y - wanted) ** 2).mean() / each for y, wanted, each in zip(outputs, arrays[inputs:], variances)]
-        if labelled:
+        if labelled and by_labels:
             terms.append(_LABEL_WEIGHT * _label_loss(outputs[0], arrays[-1], labelled, is_probability, variances[0]))
         return functools.reduce(operator.add, terms)
 
     model.eval().observing = False  # no dropout, as the teacher has none, and the ranges of all the samples stay
     rate = cosine_schedule(_PACE * _typical_step(model), steps, warmup=steps // 10)
-    step, measure = TrainStep(loss, Adam(model.parameters(), rate, clip_norm=1.0)), Plan(loss, model.device)
+    step, measure = (
+        TrainStep(loss, Adam(model.parameters(), rate, clip_norm=1.0)),
+        Plan(functools.partial(loss, by_labels=False), model.device),
+    )
 
     def checked() -> float:
         return float(np.mean([measure(*batch(part)) for part in np.array_split(checking, -(-len(checking) // BATCH))]))

@@ -12,7 +12,7 @@ from minqat.integer.twin import SATURATING_KEY
 from minqat.quant.fidelity import fidelities
 from minqat.quant.prepare import Prepared, evaluating
 from minqat.quant.ptq.witness import WITNESSES
-from minqat.quant.sensitivity import culprits, harms
+from minqat.quant.sensitivity import TOO_UNLIKE, culprits, harms, widenable
 
 log = logging.getLogger("minqat")
 
@@ -36,13 +36,17 @@ def convert(model: Prepared) -> IntegerModel:
     if model in WITNESSES and (testimony := WITNESSES[model].testimony(model)):
         inputs, expected = testimony
         found = fidelities([(expected, converted.to(NUMPY)(*inputs))])
-        if far := [(name, each) for name, each in zip(converted.network.output_names, found) if each.is_far]:
+        complaints = {name: each.complaint() for name, each in zip(converted.network.output_names, found)}
+        if far := next((name for name, complaint in complaints.items() if complaint), None):
             with evaluating(model):
-                names = culprits(harms(model.graph, inputs, [each.variation for each in found]))
-            overrides = {name: {"weight_bits" if name.endswith(".weight") else "activation_bits": 16} for name in names}
+                names = culprits(harms(model.graph, inputs, [each.yardstick for each in found]))
+            overrides = {
+                name: {"weight_bits" if name.endswith(".weight") else "activation_bits": 16}
+                for name in widenable(model, names)
+            }
+            advice = f"Try Recipe(overrides={overrides}), or fine-tune, or let mq.compress find what needs 16 bits."
             log.warning(
-                "The integer model's %r is far from float: %s. Most of that comes from %s. Try Recipe(overrides=%s), "
-                "or fine-tune, or let mq.compress find what needs 16 bits.",
-                far[0][0], far[0][1].complaint(), ", ".join(names), overrides,
+                "The integer model's %r is far from float: %s. Most of that comes from %s. %s",
+                far, complaints[far], ", ".join(names), advice if overrides else TOO_UNLIKE,
             )  # fmt: skip
     return converted

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 Rule = Callable[["Lowering", Node], int]
 RULES: dict[str, Rule] = {}
+_ZERO_DIVISOR = "It divides by zero, or by constants so unlike that 16 bits round one to zero. See Recipe.simplify."
 IS_FLOAT = "is not quantized. Is it switched off, or disabled in the recipe?"
 
 
@@ -97,6 +98,9 @@ def _clip(net: Lowering, node: Node) -> int:
 @rule(*MOVES, "channels_last", "take", "max_pool")
 def _move(net: Lowering, node: Node) -> int:
     sources, target = [net.value(tensor) for tensor in node.operands], net.wanted_grid(node)
+    if not target and len({net.grids[source] for source in sources}) > 1:
+        plain = {net.grid(source).rectify(False) for source in sources}  # a value beside its own ReLU shares its codes
+        target = plain.pop() if len(plain) == 1 else None
     if target and target.groups == 1:
         sources = [net.regrid(source, target, node.name) for source in sources]
     require(len({net.grids[source] for source in sources}) == 1, f"Its result {IS_FLOAT}")
@@ -164,7 +168,7 @@ def _multiply(net: Lowering, node: Node) -> int:
 @rule("divide")
 def _divide(net: Lowering, node: Node) -> int:
     if net.graph.is_batched(node[1]) or node[1].size > 1:
-        require(net.graph.is_batched(node[1]) or net.known(node[1]).all(), "It divides by zero.")
+        require(net.graph.is_batched(node[1]) or net.known(node[1]).all(), _ZERO_DIVISOR)
         (values, grids), out = _operands(net, node, 2), net.target(node)
         return net.add("divide", node.name, values, out, **elementwise.divide_constants(grids, out))
     divisor = net.known(node[1])

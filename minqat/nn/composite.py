@@ -73,7 +73,8 @@ def amax(x: Tensor, axis: int | Sequence[int] = -1, keepdims: bool = False) -> T
 
 def log_softmax(x: Tensor) -> Tensor:
     """Over the last axis. Only the largest probability's logarithm is taken, since a small one has few digits."""
-    return x - (amax(x, keepdims=True) - log(amax(softmax(x), keepdims=True)))
+    largest = clamp(amax(softmax(x), keepdims=True), min=0.5 / x.shape[-1])  # only for a grid that needs a small table
+    return x - (amax(x, keepdims=True) - log(largest))
 
 
 def rms_norm(x: Tensor, gain: Tensor | None = None, epsilon: float = 1e-6) -> Tensor:

@@ -7,7 +7,6 @@ tensor is x + t e. So every rounding gets such a probe, with a t for each sample
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,6 +19,7 @@ from minqat.core.op import Array
 from minqat.core.rewrite import subgraph
 from minqat.core.tape import Node, no_grad, setting
 from minqat.core.tensor import Tensor
+from minqat.quant.prepare import Prepared
 
 _TAPE_BYTES = 300 << 20  # for the samples that run at once
 
@@ -81,10 +81,15 @@ def _is_linear_in_weight(node: Node) -> bool:
     return role is not None and role.weight == 1 and role.channel_axes > 0
 
 
-def harms(graph: Graph, inputs: Sequence[Array], variations: Sequence[float]) -> dict[str, float]:
+def _signs(y: Tensor, yardstick: Array | float, random: np.random.Generator) -> Tensor:
+    signs = random.choice([-1, 1], (len(y), y.size // len(y))) / np.sqrt(yardstick)
+    return Tensor(signs.reshape(y.shape).astype(y.dtype), device=y.device)
+
+
+def harms(graph: Graph, inputs: Sequence[Array], yardsticks: Sequence[Array | float]) -> dict[str, float]:
     """By the name of each quantizer, largest first: the squared error that it alone would give the outputs.
 
-    Each output's counts as a share of its entry in `variations`. A recurrent layer's own roundings are left out.
+    Each output's counts as a share of its `Fidelity.yardstick`. A recurrent layer's own roundings are left out.
     """
     graph, random = subgraph(graph), np.random.default_rng(0)
     probing, device, samples = _Probing(graph), graph.inputs[0].device, len(inputs[0])
@@ -97,20 +102,11 @@ def harms(graph: Graph, inputs: Sequence[Array], variations: Sequence[float]) ->
                 Tensor(x[start : start + at_once].astype(like.dtype), device=device)
                 for x, like in zip(inputs, graph.inputs)
             ]
-            seeds = [
-                (
-                    y,
-                    Tensor(
-                        (random.choice([-1, 1], y.shape) / math.sqrt(variation or 1)).astype(y.dtype), device=device
-                    ),
-                )
-                for y, variation in zip(probing(batch), variations)
-                if y.requires_grad
-            ]
+            seeds = [(y, _signs(y, each, random)) for y, each in zip(probing(batch), yardsticks) if y.requires_grad]
         slopes = {probe.key: slope.numpy() for probe, slope in backpropagate(seeds)}
         for name, probe in probing.probes:
             squares = np.square(slopes.get(probe.key, 0), dtype=np.float64)
-            totals[name] += float(np.nan_to_num(squares, nan=1e30, posinf=1e30).sum()) / samples / len(variations)  # type: ignore[assignment]
+            totals[name] += float(np.nan_to_num(squares, nan=1e30, posinf=1e30).sum()) / samples / len(yardsticks)  # type: ignore[assignment]
         del seeds  # and with them the tape
     return dict(totals.most_common())
 
@@ -118,3 +114,17 @@ def harms(graph: Graph, inputs: Sequence[Array], variations: Sequence[float]) ->
 def culprits(found: Mapping[str, float], most: int = 3) -> list[str]:
     """The few that have most of the harm."""
     return [name for name, harm in list(found.items())[:most] if harm > sum(found.values()) / 20] or list(found)[:1]
+
+
+def widenable(model: Prepared, names: Sequence[str]) -> list[str]:
+    """Those of the culprits that have fewer than 16 bits, or none if the worst has 16 already."""
+    codes = {name: getattr(model.quantizers.get(name), "codes", None) for name in names}
+    narrow = [name for name, each in codes.items() if each and each.bits < 16]
+    return narrow if narrow[:1] == list(names[:1]) else []
+
+
+# For when the quantizers at fault have all the bits there are.
+TOO_UNLIKE = (
+    "The first has 16 bits already. If a tensor's columns differ greatly in scale or level, as raw inputs and targets "
+    "may, standardise them outside the model. Otherwise calibrate on samples that cover the inputs' whole range."
+)

@@ -61,7 +61,8 @@ def test_the_command_saves_what_the_function_gives_and_shows_progress(folder, ca
     assert [(each.name, each.shape) for each in loaded.inputs] == [("image", (2, 6, 6))]
     assert metrics["operations"] == 144 * 18 + 144 * 5
     assert (
-        f"{metrics['ram_bytes']:,} bytes of RAM, at its peak in {metrics['peak_layer']}" in compress().splitlines()[-1]
+        f"{metrics['ram_bytes']:,} bytes of RAM beside its inputs and outputs, at its peak in {metrics['peak_layer']}"
+        in compress().splitlines()[-1]
     )
 
 
@@ -112,7 +113,7 @@ def test_names_stay_text_in_the_report(folder):
         (["--bits", "8"], "as in w4a8"),
         (["--qat-steps", "-1"], "qat_steps cannot be -1"),
         (["--wide", "haed"], "matches nothing"),
-        (["--data", "net.onnx"], "not a whole .npz"),
+        (["--data", "net.onnx"], "not a .npz"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing(folder, capsys, flags, message):

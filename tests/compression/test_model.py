@@ -134,10 +134,10 @@ def with_row(array, value):
         (classifier, with_row(X, np.inf), "has infinity in row 35"),
         (classifier, X[:3], "there are 3 rows, and it needs at least 4"),
         (classifier, X.astype(str), "must hold numbers"),
-        (classifier, {"x": X, "labels": np.arange(256)}, "from 0 to 3, but reach 255"),
+        (classifier, {"x": X, "labels": np.arange(256)}, "from 0 to 3, unlike [4]"),
         (classifier, {"x": X, "labels": X[:, :3]}, "neither classes nor values"),
         (classifier, None, "must be calibrated"),
-        (classifier, __file__, "is not a whole .npz"),
+        (classifier, __file__, "is not a .npz"),
     ],
 )
 def test_bad_samples_are_named(model, samples, message):
@@ -163,3 +163,39 @@ def test_a_tensor_that_outliers_have_taken_is_widened_though_the_samples_show_no
     model.wide.bias.assign(np.where(np.arange(17), 1, 0.1) * normal(17))
     model.first[0].bias.assign(np.zeros(16))
     assert "inner.wide.linear" in mq.compress(saturated, rare).metrics["overrides"]
+
+
+@pytest.mark.parametrize(("scales", "levels"), [([1e5, 1, 0.01], 0), (0.01, [1013, 15, 0])], ids=["scales", "levels"])
+def test_a_column_that_its_outputs_grid_loses_is_reported_with_advice_that_fits(scales, levels):
+    mq.manual_seed(0)
+    model = Model(lambda self, x: self.linear(x) * np.float32(scales) + np.float32(levels), linear=nn.Linear(16, 3))
+    metrics = mq.compress(model, X).metrics
+    assert metrics["score"]["outputs"][0]["error"] < 0.02 and metrics["score"]["outputs"][0]["worst_column_error"] > 0.5
+    assert "standardise them outside" in metrics["warnings"][0] and "--wide" not in metrics["warnings"][0]
+
+
+def test_features_are_standardised_inside_a_model_though_their_scales_differ():
+    deviations = np.geomspace(1, 300, 16, dtype=np.float32)
+    model = Model(lambda self, x: self.head((x - deviations) / deviations), head=classifier())
+    assert mq.compress(model, X * deviations).metrics["score"]["outputs"][0]["error"] < 0.03
+
+
+def test_flags_are_labels_whatever_their_dtype_and_pixels_have_their_classes_first():
+    mq.manual_seed(0)
+    model = nn.Linear(16, 1)
+    flags = np.where(np.arange(256) % 5, model(X).numpy()[:, 0] > 0, -1).astype(np.float32)
+    assert mq.compress(model, {"x": X, "labels": flags}, qat_steps=2).metrics["score"]["float_accuracy"] == 1
+    model, images = nn.Conv2d(2, 3, 1), X.reshape(256, 2, 2, 4)
+    pixels = model(images).numpy().argmax(1)
+    assert mq.compress(model, {"x": images, "labels": pixels}, qat_steps=2).metrics["score"]["float_accuracy"] == 1
+
+
+def test_an_additive_mask_is_found_in_a_single_sample_and_one_that_is_never_set_is_named():
+    model, mask = Model(lambda self, x, mask: nn.softmax(x + mask)), np.zeros((256, 16), np.float32)
+    assert "'input.1' is 0 in every sample" in mq.compress(model, (X, mask)).metrics["warnings"][0]
+    mask[77, 9:] = -np.inf
+    assert not mq.compress(model, (X, mask)).model(X, mask)[77, 9:].any()
+
+
+def test_a_log_softmax_needs_no_large_table():
+    assert mq.compress(nn.Sequential(classifier(), nn.LogSoftmax()), X).metrics["bytes"] < 9000

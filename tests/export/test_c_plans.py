@@ -174,3 +174,10 @@ def with_extreme_constants(network, rng):
 def test_no_network_that_loads_overflows_or_strays(seed, tmp_path):
     extreme = with_extreme_constants(random_network(seed).network, np.random.default_rng(seed))
     assert_selftest_passes(with_every_value_as_output(mq.IntegerModel(extreme, {}, "numpy")), tmp_path, *SANITIZERS)
+
+
+def test_a_name_cannot_take_another_models_file(tmp_path):
+    model = converted(nn.Linear(4, 2), 4)
+    mq.export.to_c(model, tmp_path, name="net")
+    with pytest.raises(mq.MinqatError, match="belongs to another model"):
+        mq.export.to_c(model, tmp_path, name="net_scaling")

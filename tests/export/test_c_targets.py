@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import minqat as mq
+from minqat import nn
 from minqat.integer.encoding import FlatSpread
 from tests.support import layers
 from tests.support.boards import BOARDS, assert_selftest_passes_on, run_on
@@ -44,10 +45,14 @@ def test_a_forecaster_on_a_board(board, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["-O0", "-Os", "-O3", "-DMINQAT_PORTABLE"])
+@pytest.mark.parametrize("flags", ["-O0", "-Os -fno-omit-frame-pointer -ffixed-r9", "-O3", "-DMINQAT_PORTABLE"])
 def test_other_flags_on_the_m4(flags, tmp_path):
-    mq.export.to_c(layers.converted("gated images")[0], tmp_path)
-    assert_selftest_passes_on("cortex-m4", tmp_path, flags)
+    convolutions = nn.Conv2d(3, 8, 3, 2), nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.Conv2d(8, 4, 1)
+    model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(48, 4)).to("numpy")
+    prepared = mq.prepare(model, layers.IMAGES)
+    mq.calibrate(prepared, layers.IMAGES)
+    mq.export.to_c(mq.convert(prepared), tmp_path)
+    assert_selftest_passes_on("cortex-m4", tmp_path, *flags.split())
 
 
 @pytest.mark.slow

@@ -181,3 +181,13 @@ def test_a_pinned_model_keeps_its_grids_and_needs_no_calibration():
 def test_pins_give_way_to_fewer_bits():
     quantized = mq.prepare(pinned_model(), X, mq.Recipe(weight_bits=4, activation_bits=4))
     assert not quantized.is_calibrated and quantized.quantizers["linear.weight"].codes.bits == 4
+
+
+def test_a_value_is_joined_to_its_own_relu():
+    model = Model(lambda self, x: nn.concat([nn.relu(x), x]))
+    np.testing.assert_allclose(mq.convert(prepared(model, X))(X), model(X).numpy(), 0, 1e-3)
+
+
+def test_a_pinned_model_cannot_be_given_more_bits():
+    with pytest.raises(mq.MinqatError, match="came quantized and keeps its grids"):
+        mq.compress(pinned_model(), X, wide="*")

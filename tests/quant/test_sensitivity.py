@@ -1,5 +1,8 @@
 """Finding the roundings that an error comes from, and `convert`'s warning."""
 
+import ast
+import re
+
 import numpy as np
 import pytest
 
@@ -35,7 +38,7 @@ def test_convert_warns_of_a_model_that_is_far_from_float_and_its_advice_helps(ca
     (record,) = caplog.records
     assert "far from float" in record.message and "comes from wide.linear." in record.message
     caplog.clear()
-    mended = mq.convert(calibrated(model, overrides=record.args[-1]))
+    mended = mq.convert(calibrated(model, overrides=ast.literal_eval(re.search(r"overrides=(.*})", record.message)[1])))
     assert not caplog.records and relative_error(mended(X), model(X).numpy()) < 0.05
 
 
@@ -53,4 +56,4 @@ def test_fidelity_is_the_same_in_any_batches_and_keeps_its_digits_at_a_large_lev
     (found,) = fidelities(zip(np.split(expected, [1, 30]), np.split(actual, [1, 30])))
     assert found.error == pytest.approx(relative_error(actual, expected))
     assert found.variation == pytest.approx(expected.var(0).sum())
-    assert found.agreement == np.mean(expected.argmax(1) == actual.argmax(1)) and not found.is_far
+    assert found.agreement == np.mean(expected.argmax(1) == actual.argmax(1)) and not found.complaint()

@@ -45,16 +45,19 @@ def _header(name: str, declarations: list[str]) -> list[str]:
     ]
 
 
-def _require_ours(path: Path) -> None:
+def _require_ours(path: Path, first_line: str) -> None:
     try:
         with path.open("rb") as file:
-            is_ours = file.read(len(_BANNER) - 1) == _BANNER[:-1].encode()
+            is_ours = file.readline(len(_BANNER) + 1).rstrip() == _BANNER[:-1].encode()
+            found = file.readline(200).rstrip().decode(errors="replace")
     except FileNotFoundError:
         return
     except OSError as error:
         raise MinqatError(f"Cannot write {path}: {error.strerror}.") from None
     if not is_ours:
         raise MinqatError(f"{path} was not written by minqat, and would be lost. Choose another folder or name.")
+    if found.startswith('#include "') and found != first_line:  # as net_scaling.c is for both net and net_scaling
+        raise MinqatError(f"{path} belongs to another model, and would be lost. Choose another name.")
 
 
 def workspace_bytes(model: IntegerModel) -> int:
@@ -87,8 +90,8 @@ def to_c(model: IntegerModel, folder: PathLike, *, name: str = "model", double: 
     }
     paths = [Path(folder) / file for file in parts]
     make_folder(folder)
-    for path in paths:
-        _require_ours(path)
+    for path, lines in zip(paths, parts.values()):
+        _require_ours(path, lines[0].partition("\n")[0])
     for path, lines in zip(paths, parts.values()):
         write_bytes(path, (_BANNER + "\n".join(lines)).encode("ascii"))
     return CExport(paths, net.schedule.nbytes, net.program.constant_bytes)

@@ -276,10 +276,10 @@ MQ_INLINE void mq_depthwise(int32_t *totals, const int16_t *x, size_t step, cons
     MQ_HIDE(x, weights);
     MQ_UNROLL for (size_t tap = 0; tap < taps; tap++) {
         const mq_words four = mq_load(x + tap * step), by = mq_load(weights + 4 * tap);
-        __asm__ __volatile__("smlabb %0, %4, %6, %0\n\tsmlabt %1, %5, %6, %1\n\t"
-                             "smlatb %2, %4, %7, %2\n\tsmlatt %3, %5, %7, %3"
-                             : "+&r"(totals[0]), "+&r"(totals[1]), "+&r"(totals[2]), "+&r"(totals[3])
-                             : "r"(four.first), "r"(four.second), "r"(by.first), "r"(by.second));
+        __asm__ __volatile__("smlabb %0, %1, %2, %0" : "+r"(totals[0]) : "r"(four.first), "r"(by.first));
+        __asm__ __volatile__("smlabt %0, %1, %2, %0" : "+r"(totals[1]) : "r"(four.second), "r"(by.first));
+        __asm__ __volatile__("smlatb %0, %1, %2, %0" : "+r"(totals[2]) : "r"(four.first), "r"(by.second));
+        __asm__ __volatile__("smlatt %0, %1, %2, %0" : "+r"(totals[3]) : "r"(four.second), "r"(by.second));
     }
 #else
     MQ_UNROLL for (size_t tap = 0; tap < taps; tap++)

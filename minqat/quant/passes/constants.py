@@ -74,17 +74,42 @@ def _apply(step: _Step, constant: Tensor, weight: Tensor, bias: Tensor | None, c
     return [call(step.op, weight, by_row), None if bias is None else call(step.op, bias, constant)]
 
 
+def _is_unlike(step: _Step, x: Tensor, wiring: Wiring) -> bool:
+    """Whether it scales the columns of `x` by factors that one 16-bit grid would leave with under 8 bits."""
+    if (
+        step.op not in ("multiply", "divide")
+        or step.constant.shape[-1:] != x.shape[-1:]
+        or step.constant.size != x.shape[-1]
+    ):
+        return False
+    sizes = np.abs(wiring.evaluate(step.constant))
+    return bool(sizes.all() and sizes.max() > 128 * sizes.min() and x.ndim > 1)
+
+
+def _by_column(node: Node, x: Tensor, step: _Step) -> Tensor:
+    """A linear op with one weight for each column. That has a scale to itself, so it loses nothing."""
+    with setting(scope=node.name.rpartition(".")[0]):
+        factors = (step.constant if step.op == "multiply" else 1 / step.constant).reshape(-1, 1, 1)
+        return call("grouped_linear", x[..., None], factors, None).reshape(x.shape)
+
+
 def fold_constants(graph: Graph) -> Graph:
     wiring, steps = Wiring(graph), defaultdict[Node, list[_Step]](list)
     folded: dict[Node, Tensor] = {}  # each node that a layer takes over, and the tensor that it passes on
+    unlike: dict[Node, bool] = {}  # and whether its constant comes first
     for node in wiring.nodes:
         if (found := _as_step(node, graph)) and (layer := _layer_for(*found, graph, wiring, folded)):
             folded[node] = found[0]
             steps[layer].append(found[1])
+        elif found and _is_unlike(found[1], found[0], wiring):
+            unlike[node] = found[0] is not node[0]
 
     def run(node: Node, arguments: list[Any]) -> Sequence[Tensor]:
         if node in folded:
             return [arguments[folded[node] is not node[0]]]
+        if node in unlike:
+            x, constant = arguments[::-1] if unlike[node] else arguments
+            return [_by_column(node, x, _Step(node.op.name, constant))]
         for step in steps.get(node, ()):
             values: dict[object, Tensor] = {}  # the constant may be computed later in the graph than the layer is
             walk(wiring.ancestors(step.constant), values, replay_node)
@@ -95,4 +120,4 @@ def fold_constants(graph: Graph) -> Graph:
                 )
         return replay_node(node, arguments)
 
-    return rewrite(graph, run) if folded else graph
+    return rewrite(graph, run) if folded or unlike else graph

@@ -12,18 +12,19 @@ import numpy as np
 from minqat.core.errors import as_array
 from minqat.core.nesting import flatten
 from minqat.core.op import Array
+from minqat.nn.module import Module
 from minqat.quant.prepare import Prepared
 
 _MOST_SAMPLES, _MOST_VALUES = 32, 2**18  # two samples are kept whatever their size
 
 
-def _fingerprint(model: Prepared) -> list[int]:
-    return [zlib.crc32(np.ascontiguousarray(weight.numpy()).data) for weight in model.model._tensors().values()]
+def fingerprint(model: Module) -> list[int]:
+    return [zlib.crc32(np.ascontiguousarray(weight.numpy()).data) for weight in model._tensors().values()]
 
 
 class Witness:
     def __init__(self, model: Prepared) -> None:
-        self._weights, self._samples = _fingerprint(model), 0
+        self._weights, self._samples = fingerprint(model.model), 0
         self._batches: list[tuple[list[Array], list[Array]]] = []
 
     def see(self, inputs: Sequence[Any], outputs: Any) -> None:
@@ -36,7 +37,7 @@ class Witness:
 
     def testimony(self, model: Prepared) -> tuple[list[Array], list[Array]] | None:
         """The inputs and the outputs. None once training has made this another model."""
-        if not self._batches or self._weights != _fingerprint(model):
+        if not self._batches or self._weights != fingerprint(model.model):
             return None
         inputs, outputs = ([np.concatenate(parts) for parts in zip(*side)] for side in zip(*self._batches))
         return inputs, outputs
