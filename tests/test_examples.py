@@ -91,6 +91,7 @@ def test_a_shared_scale_costs_a_bit_for_each_halving(run):
     assert script.snr["per channel"] == pytest.approx(10 * np.log10(4 * 7**2), abs=1)
 
 
+@pytest.mark.slow
 def test_qat_gains_only_at_few_bits(run):
     script = run("qat_or_ptq", same_figures=False)
     ptq, qat = ({bits: np.mean(errors) for bits, errors in each.items()} for each in (script.ptq, script.qat))

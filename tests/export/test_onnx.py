@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 
 import minqat as mq
+from minqat.export.c.tasks import TASKS
 from minqat.forecast.deployed import windows_for
 from minqat.forecast.scores import q_risks
 from minqat.forecast.split import TEST
@@ -23,10 +24,9 @@ from tests.support.sample_networks import NEW_OPS, side_by_side
 
 
 def test_every_op_has_an_onnx_form():
-    from minqat.export import c
     from minqat.export.onnx.layers import WRITERS
 
-    assert WRITERS.keys() == c.layers.WRITERS.keys()
+    assert WRITERS.keys() == TASKS.keys() - {"load"} | {"constant", "reshape"}
 
 
 def test_forecaster_passes_the_checker(tmp_path):

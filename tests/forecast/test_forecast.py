@@ -50,6 +50,7 @@ def test_a_run_writes_its_model_and_metrics(run, folder):
     assert {"mae", "coverage", "drift", "gain", "kept", "simulated", "bits", "kept_wider"} <= set(metrics)
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_model_whatever_the_test_rows_hold(run, folder):
     """From a shuffled frame, too. So neither scaling, ranges nor the choice of a model sees a test row."""
     table = pd.DataFrame(shops())
@@ -59,6 +60,7 @@ def test_the_same_seed_gives_the_same_model_whatever_the_test_rows_hold(run, fol
     assert other.metrics["mae"]["qat"] > 10 * run.metrics["mae"]["qat"]
 
 
+@pytest.mark.slow
 def test_from_reuses_the_float_model_for_several_widths(run, folder, capsys):
     out = folder / "widths"
     arguments = "train", "--from", folder / "run", "--bits=w2a8,W8A8", "--threads=2", NUMPY, "--json", "--out", out

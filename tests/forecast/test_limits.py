@@ -126,6 +126,7 @@ def test_among_series_of_many_sizes_that_spread_is_a_share_of_the_level(model, c
 
 
 @pytest.mark.parametrize("refit", [False, True])
+@pytest.mark.slow
 def test_sales_rise_again_from_zero_when_a_known_input_says_so(refit):
     is_open = np.arange(403) % 20 >= 10
     sales = np.where(np.arange(403) < 390, is_open * np.random.default_rng(0).normal(100, 3, 403), np.nan)

@@ -67,6 +67,7 @@ def test_test_rows_do_not_choose_and_evaluate_keeps_the_choice(tmp_path):
             evaluate(type(model)(model.network, model.about | {"naive_season": damaged}, "numpy"), table)
 
 
+@pytest.mark.slow
 def test_losing_is_the_first_thing_said(tmp_path, capsys):
     pd.DataFrame({"y": repeating(5, 100)}).to_csv(data := tmp_path / "table.csv")
     arguments = "train", data, "--target=y", *flags(TINY), "--no-report", "--out"

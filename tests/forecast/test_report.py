@@ -57,6 +57,7 @@ def test_the_report_is_whole_and_names_stay_text(run, capsys):
         assert ElementTree.fromstring(base64.b64decode(content)).tag.endswith("svg")
 
 
+@pytest.mark.slow
 def test_train_writes_a_report_on_the_smallest_model(tmp_path, capsys):
     (data := tmp_path / "flat.csv").write_text("y\n" + "7\n" * 80)
     flags = [f"--{name}={value}" for name, value in TINY.items()]
@@ -67,6 +68,7 @@ def test_train_writes_a_report_on_the_smallest_model(tmp_path, capsys):
     assert not (tmp_path / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_plots_have_dates_and_the_naive_line_and_the_worst_series_comes_first(tmp_path):
     table = shops(names=("a", "b", "c"))
     table["sales"][-3:] += 500  # the last window of the last shop

@@ -52,6 +52,7 @@ def windows_from(run, table, **options):
     return mq.forecast.train(table, from_run=run, device="numpy", **options).metrics["test_windows"]
 
 
+@pytest.mark.slow
 def test_another_table_is_scored_only_on_rows_that_the_float_model_has_not_seen(earlier):
     with pytest.raises(mq.MinqatError, match="none is left to score"):
         windows_from(earlier, DAYS[:200])

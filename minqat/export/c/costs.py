@@ -53,5 +53,5 @@ def chip_line(facts: Mapping[str, Any]) -> str:
 
 
 def cost_line(facts: Mapping[str, Any]) -> str:
-    ratio = f", {facts['compression_ratio']:.2f} times smaller than its float32 weights" if facts["float_bytes"] else ""
+    ratio = f", a compression ratio of {facts['compression_ratio']:.2f} to float32" if facts["float_bytes"] else ""
     return f"Size: {facts['bytes']:,} bytes{ratio}.\n{chip_line(facts)}"

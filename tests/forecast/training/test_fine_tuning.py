@@ -26,11 +26,13 @@ def fine_tuned(source, out, *flags):
 
 
 @pytest.mark.parametrize("flag", ["--observer=mean_std", "--no-learned", "--distillation=0", "--freeze-after=0"])
+@pytest.mark.slow
 def test_each_flag_changes_the_training(source, tmp_path, flag):
     losses = fine_tuned(source, tmp_path, flag).history["qat"].losses
     assert np.isfinite(losses).all() and losses != TrainingState.load(source).history["qat"].losses
 
 
+@pytest.mark.slow
 def test_a_run_from_another_does_not_inherit_its_method(source, tmp_path):
     fine_tuned(source, tmp_path / "odd", "--observer=min_max", "--qat-lr=0.1", "--qat-steps=0")
     again = fine_tuned(tmp_path / "odd", tmp_path / "again", "--qat-steps=3")
@@ -39,7 +41,7 @@ def test_a_run_from_another_does_not_inherit_its_method(source, tmp_path):
 
 def test_a_run_with_no_steps_does_not_blame_fine_tuning(source):
     notes = run_notes(mq.forecast.train(from_run=source, qat_steps=0, device="numpy").metrics)
-    assert "No QAT step was taken" in notes[-1]
+    assert "No QAT step was taken" in notes[-2] and notes[-1].startswith("On a chip")
 
 
 def test_the_teacher_is_the_float_model(source, tmp_path):

@@ -11,6 +11,7 @@ def table(tmp_path):
     return write_table(tmp_path / "table.csv")
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_while_the_first_writes(table, tmp_path):
     refusals = []
 
@@ -30,6 +31,7 @@ def test_a_refused_run_leaves_no_folder(table, tmp_path):
     assert list(tmp_path.iterdir()) == [table]
 
 
+@pytest.mark.slow
 def test_force_leaves_nothing_of_the_old_run_and_all_else(table, tmp_path):
     run = tmp_path / "run"
     mq.forecast.train(table, out=run / "w2a8", **TINY)  # a run of its own

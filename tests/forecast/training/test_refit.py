@@ -52,6 +52,7 @@ def test_evaluate_counts_the_windows_that_a_model_has_seen(folder, plain, caplog
     assert "The model has seen the rows of 2 of the 12 windows" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_its_refit_ends_with_the_same_bits(folder, tmp_path):
     stop(TABLE, tmp_path, "float", 7, refit=True, **OPTIONS)
     assert stop(TABLE, tmp_path, "refit float", 6, resume=True)[-1] == ("refit float", 6)
@@ -60,6 +61,7 @@ def test_a_run_stopped_in_its_refit_ends_with_the_same_bits(folder, tmp_path):
     assert outcome(tmp_path) == outcome(folder)
 
 
+@pytest.mark.slow
 def test_from_scores_the_model_from_before_the_refit_and_refits_only_if_asked(folder, plain, tmp_path, capsys):
     (tmp_path / "t.csv").write_text(
         "y,kind\n" + "".join(f"{y!r},{k}\n" for y, k in zip(TABLE["y"].tolist(), TABLE["kind"]))
@@ -71,6 +73,7 @@ def test_from_scores_the_model_from_before_the_refit_and_refits_only_if_asked(fo
     assert (tmp_path / "run/model.safetensors").read_bytes() == (folder / "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_refit_that_fails_leaves_the_scored_model(plain, tmp_path, monkeypatch):
     def poisoned(self, *arguments):
         return ((*x, y * (np.nan if self.chosen else 1), w) for *x, y, w in batches(self, *arguments))

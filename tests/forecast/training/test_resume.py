@@ -45,6 +45,7 @@ def stopped(_stopped, tmp_path):
     return shutil.copytree(_stopped, tmp_path / "stopped")
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_every_phase_ends_with_the_same_bits_and_repeats_no_step(table, tmp_path):
     mq.forecast.train(table, out=tmp_path / "straight", **EVERY_PHASE)
     handlers, out = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)], tmp_path / "stopped"
