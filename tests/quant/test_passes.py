@@ -191,3 +191,10 @@ def test_a_value_is_joined_to_its_own_relu():
 def test_a_pinned_model_cannot_be_given_more_bits():
     with pytest.raises(mq.MinqatError, match="came quantized and keeps its grids"):
         mq.compress(pinned_model(), X, wide="*")
+
+
+def test_very_unlike_divisors_each_keep_their_digits():
+    model = Model(lambda self, x: x / np.geomspace(1e-3, 1e3, 8, dtype=np.float32))
+    assert relative_error(mq.convert(prepared(model, X, simplify=True))(X), model(X).numpy()) < 1e-3
+    with pytest.raises(mq.MinqatError, match="16 bits round one to zero"):
+        mq.convert(prepared(model, X))

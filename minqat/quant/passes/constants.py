@@ -75,7 +75,7 @@ def _apply(step: _Step, constant: Tensor, weight: Tensor, bias: Tensor | None, c
 
 
 def _is_unlike(step: _Step, x: Tensor, wiring: Wiring) -> bool:
-    """Whether it scales the columns of `x` by factors that one 16-bit grid would leave with under 8 bits."""
+    """Whether it scales the columns of `x` by factors that one 16-bit grid would leave with under 6 bits."""
     if (
         step.op not in ("multiply", "divide")
         or step.constant.shape[-1:] != x.shape[-1:]
@@ -83,7 +83,7 @@ def _is_unlike(step: _Step, x: Tensor, wiring: Wiring) -> bool:
     ):
         return False
     sizes = np.abs(wiring.evaluate(step.constant))
-    return bool(sizes.all() and sizes.max() > 128 * sizes.min() and x.ndim > 1)
+    return bool(sizes.all() and sizes.max() > 1024 * sizes.min() and x.ndim > 1)
 
 
 def _by_column(node: Node, x: Tensor, step: _Step) -> Tensor:
