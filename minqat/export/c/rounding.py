@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -14,8 +16,12 @@ from minqat.integer.steps import Value
 INT32 = 2**31
 
 
+def total_dtype(bound: ArrayLike) -> np.dtype[Any]:
+    return np.dtype(np.int32 if np.max(bound) < INT32 else np.int64)
+
+
 def total_type(bound: ArrayLike) -> str:
-    return "int32_t" if np.max(bound) < INT32 else "int64_t"
+    return text.type_of(total_dtype(bound))
 
 
 def saturated(c: Program, out: Value, code: str, group: str = "0") -> str:

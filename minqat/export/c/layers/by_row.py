@@ -10,7 +10,7 @@ from minqat.export.c import text
 from minqat.export.c.layers.by_value import broadcast_strides, follows
 from minqat.export.c.matrix import largest_code, stored_weights
 from minqat.export.c.program import Program
-from minqat.export.c.rounding import INT32, Rounding, placed, total_type
+from minqat.export.c.rounding import Rounding, placed, total_dtype, total_type
 from minqat.export.c.tasks import Lines, Read, Task, dtype_of, runs, strides_of
 from minqat.export.c.text import block, loop
 from minqat.integer.ops.dense import centred_weight
@@ -171,7 +171,7 @@ class Sum(Task):
     def plan(self) -> None:
         (x,), (terms, width) = self.step.inputs, self.sizes()
         self.stacks, self.bound = x.size // (terms * width), terms * x.grid.reach
-        totals = np.int32 if self.bound < INT32 else np.int64, width
+        totals = total_dtype(self.bound), width
         if self.stacks == 1:
             self.count, self.at_end = (
                 self.pace._replace(lines=8 * self.pace.lines).parts(terms),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from minqat.export.c.layers.by_row import probabilities
 from minqat.export.c.matrix import (
@@ -18,7 +17,7 @@ from minqat.export.c.matrix import (
     widening,
 )
 from minqat.export.c.program import Program
-from minqat.export.c.rounding import INT32, Rounding, total_type
+from minqat.export.c.rounding import Rounding, total_dtype, total_type
 from minqat.export.c.tasks import Lines, Task, runs
 from minqat.export.c.text import loop, loops
 from minqat.integer.ops.normalize import attention_bounds
@@ -74,10 +73,6 @@ def _mixing(c: Program, factor: str, code: str, value: Value, terms: int | str, 
     return loop("term", terms, [f"const {total_type(bound)} factor = {factor};", *adding])
 
 
-def _totals(bound: float, count: int) -> tuple[DTypeLike, int]:
-    return np.int32 if bound < INT32 else np.int64, count
-
-
 @runs("matmul")
 class Matmul(Task):
     def plan(self) -> None:
@@ -86,7 +81,7 @@ class Matmul(Task):
         self.read(a)
         self.read(b, in_step=self.axis != len(self.shape) - 2)
         self.bound = a.shape[-1] * a.grid.reach * b.grid.reach
-        self.scratch["totals"] = _totals(self.bound, self.shape[-1])
+        self.scratch["totals"] = total_dtype(self.bound), self.shape[-1]
 
     def write(self, c: Program) -> Lines:
         (a, b), (rows, width) = self.step.inputs, self.shape[-2:]
@@ -111,7 +106,7 @@ class Attention(Task):
         self.code_bytes = 1500
         self.depth, self.keys = query.shape[2] // heads, others[0].shape[1]
         self.bounds = attention_bounds([x.grid for x in self.step.inputs], self.depth, self.keys, heads)
-        self.scratch = {"scores": (np.int64, self.keys), "mixed": _totals(self.bounds[1], self.shape[2])}
+        self.scratch = {"scores": (np.int64, self.keys), "mixed": (total_dtype(self.bounds[1]), self.shape[2])}
 
     def write(self, c: Program) -> Lines:
         step, (query, key, value), (stacks, queries, width) = self.step, self.step.inputs, self.shape

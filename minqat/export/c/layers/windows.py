@@ -11,7 +11,7 @@ from minqat.export.c.layers.by_row import Sum
 from minqat.export.c.layers.products import Linear
 from minqat.export.c.matrix import layer_matrix, over_tiles, padded, product_code_bytes, tile_for, widening
 from minqat.export.c.program import Program
-from minqat.export.c.rounding import INT32, Rounding
+from minqat.export.c.rounding import INT32, Rounding, total_dtype
 from minqat.export.c.tasks import Lines, Pace, Read, Task, dtype_of, runs
 from minqat.export.c.text import block, loop, loops
 from minqat.integer.ops.conv import split_window
@@ -88,7 +88,7 @@ class AveragePool(_Pool):
     def plan(self) -> None:
         super().plan()
         self.bound = min(self.window.taps, self.height * self.width) * self.x.grid.reach
-        self.scratch["totals"] = np.int32 if self.bound < INT32 else np.int64, self.channels
+        self.scratch["totals"] = total_dtype(self.bound), self.channels
 
     def write(self, c: Program) -> Lines:
         window = f"((part * {self.rows} + line) * {self.columns} + p) % {self.step['multiplier'].size}"
