@@ -2,35 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minqat.core.device import CPU, Device
+from minqat.core.device import CPU, Device, backend
 from minqat.core.errors import MinqatError, as_array, require_type
 from minqat.core.op import Array
-from minqat.core.tensor import Tensor
 from minqat.integer import file
 from minqat.integer.encoding import Encoding
 from minqat.integer.layout import without_transposes
 from minqat.integer.limits import RANGES_KEY, Limits
 from minqat.integer.network import INDEX, Input, Network
+from minqat.integer.replay import CodePlan
 from minqat.integer.trace import Trace
 from minqat.io.files import PathLike, write_bytes
-from minqat.runtime.plan import Plan
-
-_PIECE = 256  # samples at a time, which bounds the memory of a call
-_EXACT_SIZES = 4  # the first sizes of batch each get a plan
-
-
-class _CodePlan(Plan):
-    _fixed = True
-
-    def _dtype(self, array: Array, device: Device) -> np.dtype[Any]:
-        return array.dtype
+from minqat.runtime.backend import NativeRunner
 
 
 class IntegerModel:
@@ -45,18 +35,15 @@ class IntegerModel:
         self.network, self.about, self.device, self._threads = network, dict(about), Device.parse(device), threads
         self._names, self._grids = zip(*network.values())
         self._limits = network.index_limits()
-        fewer_moves = without_transposes(network)
-        self._outputs = self._plan(fewer_moves, fewer_moves.outputs)
-        self._exact_sizes: set[int] = set()
-        self._everything = self._plan(network, range(len(self._names)))
+        self._fewer_moves = without_transposes(network)
+        self._outputs = CodePlan(self._fewer_moves, self._fewer_moves.outputs, self.device, threads)
+        self._everything = CodePlan(network, range(len(self._names)), self.device, threads)
         self.encoding = self._read_encoding() if "encoding" in about else None
 
-    def _plan(self, network: Network, wanted: Sequence[int]) -> Callable[..., tuple[Array, ...]]:
-        def run(*codes: Tensor) -> list[Tensor]:
-            values = network.run(*codes)
-            return [values[index] for index in wanted]
-
-        return _CodePlan(run, self.device, threads=self._threads)
+    @functools.cached_property
+    def _native(self) -> NativeRunner | None:
+        """Made at the first call, so that opening a model loads no kernels."""
+        return backend(self.device).native_runner(self._fewer_moves, self._limits, self._threads)
 
     def _read_encoding(self) -> Encoding:
         try:
@@ -125,25 +112,17 @@ class IntegerModel:
 
     def __call__(self, *arrays: ArrayLike) -> Any:
         """One float32 array, or a tuple of them if the model has several outputs."""
-        codes = self.quantize_inputs(*arrays)
-        if len(codes[0]) in self._exact_sizes:
-            results = self._outputs(*codes)
-        elif len(codes[0]):
-            pieces = [self._outputs(*[x[piece] for x in codes]) for piece in self._pieces(len(codes[0]))]
-            results = tuple(map(np.concatenate, zip(*pieces)))
-        else:
-            results = tuple(np.zeros((0, *t.shape[1:]), t.dtype) for t in self.network.graph()[0].outputs)
-        outputs = [self._grids[index].dequantize(result) for index, result in zip(self.network.outputs, results)]
+        outputs = self._native and self._native(arrays)
+        if outputs is None:
+            codes = self.quantize_inputs(*arrays)  # which says what is wrong, if anything is
+            if self._native:
+                plain = [np.asarray(x) if spec.grid else index for spec, x, index in zip(self.inputs, arrays, codes)]
+                outputs = self._native(plain)
+                assert outputs is not None
+            else:
+                results = zip(self.network.outputs, self._outputs.in_pieces(codes))
+                outputs = [self._grids[index].dequantize(result) for index, result in results]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def _pieces(self, batch: int) -> list[slice]:
-        """A server's batches come in every size. Past the first few, they run as powers of two, to need few plans."""
-        full, rest = divmod(batch, _PIECE)
-        if rest and len(self._exact_sizes) < _EXACT_SIZES:
-            self._exact_sizes.add(rest)
-        powers = [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
-        edges = itertools.accumulate([_PIECE] * full + ([rest] if rest in self._exact_sizes else powers), initial=0)
-        return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
     def trace(self, *arrays: ArrayLike) -> dict[str, Array]:
         """The codes of every input and every layer, by name and in the order in which they are computed."""

@@ -113,10 +113,11 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _choose(comparison: str, a: Any, b: Any) -> Any:
-    real = isinstance(element(common_type([a, b])), types.Float)
+    item = element(common_type([a, b]))
+    compare = "fcmp_ordered" if isinstance(item, types.Float) else "icmp_signed" if item.signed else "icmp_unsigned"
 
     def emit(builder: Any, x: Any, y: Any) -> Any:
-        return builder.select((builder.fcmp_ordered if real else builder.icmp_signed)(comparison, x, y), x, y)
+        return builder.select(getattr(builder, compare)(comparison, x, y), x, y)
 
     return lanewise(emit, a, b)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,11 @@ from minqat.core.storage import upload
 from minqat.core.tape import Node
 from minqat.core.tensor import State
 
+if TYPE_CHECKING:
+    from minqat.integer.network import Network
+
+# From an integer model's inputs to its outputs, or to None if they need converting or are not valid.
+NativeRunner: TypeAlias = Callable[[Sequence[Any]], list[Array] | None]
 ALIGNMENT = 64
 _LARGE, _HEADROOM = 16 << 20, 64 << 20
 
@@ -106,6 +111,10 @@ class Backend:
     def run(self, call: Call) -> None:
         """Make one call now, for eager code."""
         self.bind([call])()
+
+    def native_runner(self, network: Network, limits: dict[int, Array], threads: int | None) -> NativeRunner | None:
+        """A faster way to run a whole integer network than as a plan, if this device has one."""
+        return None
 
     def bind(self, calls: Sequence[Call]) -> Callable[[], None]:
         """A function that makes these calls in order, on whatever the buffers then hold."""

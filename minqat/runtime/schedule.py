@@ -23,7 +23,7 @@ Buffers = dict[object, Buffer]
 _EMPTY_TOTAL = {"add": 0.0, "maximum": -np.inf}
 
 
-def _bind_memory(nodes: Sequence[Node], arena: Arena, block: Buffer, buffers: Buffers, backend: Backend) -> list[Call]:
+def bind_memory(nodes: Sequence[Node], arena: Arena, block: Buffer, buffers: Buffers, backend: Backend) -> list[Call]:
     """The calls for these nodes, adding their outputs to `buffers` on the way."""
     calls = []
     for node in nodes:
@@ -67,7 +67,7 @@ class _Worker:
                 self.buffers[total.key] = backend.view(block, total.spec, end)
                 end += aligned(total.spec.nbytes)
             self.totals[how, dtype] = backend.view(block, Spec(((end - start) // dtype.itemsize,), dtype), start)
-        self.body = backend.bind(_bind_memory(layout.body, layout.private, block, self.buffers, backend))
+        self.body = backend.bind(bind_memory(layout.body, layout.private, block, self.buffers, backend))
 
     def run(self, numbers: range, batch: Sequence[Array], gathered: dict[object, Array], first: int) -> None:
         for (how, _), total in self.totals.items():
@@ -87,7 +87,7 @@ class Schedule:
     def __init__(self, layout: Layout, backend: Backend, block: Buffer, workers: int, ranks: Ranks) -> None:
         self.graph, self.backend, self._ranks = layout.graph, backend, ranks
         shared: Buffers = {}
-        self._before = backend.bind(_bind_memory(layout.before, layout.shared, block, shared, backend))
+        self._before = backend.bind(bind_memory(layout.before, layout.shared, block, shared, backend))
         own = Spec((layout.worker_bytes,), np.dtype(np.uint8))
         self._workers = [
             _Worker(layout, backend.view(block, own, layout.nbytes(index)), shared, backend) for index in range(workers)
@@ -100,7 +100,7 @@ class Schedule:
             for other in others
             for (how, dtype), total in first.totals.items()
         ]
-        after = _bind_memory(layout.after, layout.shared, block, self._buffers, backend)
+        after = bind_memory(layout.after, layout.shared, block, self._buffers, backend)
         self._combine = backend.bind(combine) if ranks.size > 1 else None  # the ranks' totals meet after this
         self._after = backend.bind(after if self._combine else combine + after)
 

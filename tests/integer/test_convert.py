@@ -162,7 +162,7 @@ def test_portable_kernels_give_the_same_bits(tmp_path):
 
 
 def _cpu_flags():
-    from minqat.kernels.cpu.tiles import FEATURES
+    from minqat.kernels.cpu.instructions import FEATURES
 
     return {feature[1:] for feature in FEATURES if feature.startswith("+")}
 

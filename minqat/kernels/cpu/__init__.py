@@ -1,8 +1,11 @@
 """The `cpu` device: Numba kernels, replayed from a table of their addresses and arguments."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
-from minqat.core.errors import MinqatError
+from minqat.core.op import Array
+from minqat.integer.network import Network
 from minqat.kernels.cpu import (
     attention,
     batch_norm,
@@ -21,8 +24,9 @@ from minqat.kernels.cpu import (
     rounding,
     training,
 )
-from minqat.kernels.cpu.program import LAUNCHERS, Program
-from minqat.runtime.backend import Backend, Call
+from minqat.kernels.cpu.integer.network import NetworkRunner
+from minqat.kernels.cpu.program import Program
+from minqat.runtime.backend import Backend, Call, NativeRunner
 from minqat.runtime.ranks import Ranks
 from minqat.runtime.threads import finish, submit
 
@@ -64,11 +68,11 @@ class CpuBackend(Backend):
             finish(running)
         return None
 
+    def native_runner(self, network: Network, limits: dict[int, Array], threads: int | None) -> NativeRunner:
+        return NetworkRunner(network, limits, threads)
+
     def bind(self, calls: Sequence[Call]) -> Callable[[], None]:
         program = Program()
-        for op, inputs, outputs, attrs in calls:
-            if op.name not in LAUNCHERS:
-                raise MinqatError(f"The op {op.name!r} has no cpu kernel. Add one, or use the numpy device.")
-            program.start_op()
-            LAUNCHERS[op.name](program, *inputs, *outputs, **attrs)
+        for call in calls:
+            program.launch(call)
         return program.link()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from minqat.core.op import Array
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Routine, absent, load, offset, store
 from minqat.kernels.cpu.matmul import matmul, product_of, transpose
 from minqat.kernels.cpu.normalize import softmax_backward_row, softmax_row
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.cpu.rounding import grid_or_off
 from minqat.kernels.formulas import ONE, ZERO, F, fake_quant_fixed, read_grid
 from minqat.kernels.primitives import LANES, sqrt, where

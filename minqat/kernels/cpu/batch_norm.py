@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from minqat.core.op import Array
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, as_float, first, load, splat, store, total
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.formulas import ONE, ZERO, F
 from minqat.kernels.primitives import LANES, fma, sqrt, where
 from minqat.ops.grid import channel_layout

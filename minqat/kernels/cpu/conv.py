@@ -12,10 +12,11 @@ import numpy as np
 from minqat.core.op import Array, Shape
 from minqat.formats.qparams import QParams
 from minqat.kernels.cpu.dense import apply_weight, panel_width, transpose_each, weight_gradient
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Ints, Items, load, offset, present, splat, store
 from minqat.kernels.cpu.matmul import product_of
 from minqat.kernels.cpu.movement import copy
-from minqat.kernels.cpu.program import Kernel, Program, Scratch, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.formulas import ZERO
 from minqat.kernels.primitives import LANES, fma
 from minqat.ops.conv import groups_of
@@ -81,11 +82,11 @@ class Layout(NamedTuple):
     def row(self) -> int:
         return self.taps * self.channels
 
-    def blocks(self, program: Program, by_window: Array) -> tuple[Scratch, list[tuple[int, Array]]]:
+    def blocks(self, program: Program, by_window: Array) -> tuple[Array, list[tuple[int, Array]]]:
         """Room for a block's rows; then each block's first window, and its part of a result or of its gradient."""
         size = _ROWS * max(1, _BLOCK_BYTES // (_ROWS * self.groups * self.row * by_window.itemsize))
         flat = by_window.reshape(-1, by_window.shape[-1])
-        room = program.scratch(min(size, len(flat)) * self.groups * (self.row + 1), by_window.itemsize)
+        room = program.scratch(min(size, len(flat)) * self.groups * (self.row + 1), by_window.dtype)
         return room, [(start, flat[start : start + size]) for start in range(0, len(flat), size)]
 
 
@@ -135,7 +136,7 @@ def _depthwise_backward(
                     store(sums, i, fma(load(g, at * channels + i, n), load(factors, i, n), load(sums, i, n)), n)
 
 
-def _by_tap(program: Program, weight: Array, layout: Layout) -> Array | Scratch:
+def _by_tap(program: Program, weight: Array, layout: Layout) -> Array:
     """A depthwise weight as (taps, channels), and any other with its rows in the order of gathered ones."""
     if layout.taps == 1:
         return weight
@@ -204,7 +205,15 @@ def take(
 ) -> None:
     count, layout = _along(x.shape, axis, indices)
     items = [each.view(f"i{each.itemsize}") for each in (x, y)]
-    program.add(gather_rows, *items, out.zero_point[0] if out else 0, 0, count, *layout, layout.row)
+    program.add(
+        gather_rows,
+        *items,
+        out.zero_point[0] - out.qmin * (y.dtype == np.uint8) if out else 0,
+        0,
+        count,
+        *layout,
+        layout.row,
+    )
 
 
 @launches("take_backward")

@@ -7,9 +7,10 @@ import math
 import numpy as np
 
 from minqat.core.op import Array, Shape
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Ints, Routine, absent, load, offset, present, splat, store, total
 from minqat.kernels.cpu.matmul import matmul, product_of, transpose
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.formulas import NAN, ZERO
 from minqat.kernels.primitives import LANES, fma
 from minqat.ops.masks import MASK_TABLE

@@ -9,8 +9,9 @@ import numpy as np
 from minqat.core.op import Array
 from minqat.kernels.cpu.formats import to_real, to_whole
 from minqat.kernels.cpu.integer.dense import in_pairs, needs_int64, packed_weight
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Items, Routine, Shorts, convert, invoke, load, offset, present, store
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.cpu.rounding import reach
 from minqat.kernels.formulas import INFINITY, NAN, ZERO, F, Real, choose_grid
 from minqat.kernels.primitives import LANES, inline, maximum, minimum, rint
@@ -71,7 +72,11 @@ def dynamic_linear(
         product, packed = packed_weight(centred, needs_int64(centred, ROW_QMAX * np.abs(centred).sum(-1)))
         _packed[weight] = product, packed, np.zeros(width, packed.dtype), row_scales(weight)
     product, packed, zeros, scales = _packed[weight]
-    scratch = program.scratch(_BLOCK * (inputs + 1), 2), program.scratch(_BLOCK), program.scratch(_BLOCK * width, 8)
+    scratch = (
+        program.scratch(_BLOCK * (inputs + 1), np.int16),
+        program.scratch(_BLOCK),
+        program.scratch(_BLOCK * width, packed.dtype),
+    )
     sizes = y.size // scales.size, groups or 1, inputs, width, packed.size // (groups or 1)
     program.add(_dynamic_linear, product, x, packed, zeros, scales, bias, y, *scratch, *sizes)
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from minqat.core.op import Array
 from minqat.kernels import activations, formulas, strides
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, as_float, load, splat, store
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.cpu.rounding import grid_or_off
 from minqat.kernels.primitives import LANES
 

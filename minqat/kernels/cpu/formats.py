@@ -9,6 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from minqat.core.op import Array
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import (
     Bytes,
     Floats,
@@ -25,7 +26,7 @@ from minqat.kernels.cpu.lanes import (
     store,
     total,
 )
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.cpu.rounding import load_grids
 from minqat.kernels.format_formulas import block_code, block_grid, block_value, fake_quant_float
 from minqat.kernels.formulas import INFINITY, ONE, ZERO, F, Real, read_grid

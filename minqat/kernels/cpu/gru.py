@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Routine, absent, load, offset, present, store
 from minqat.kernels.cpu.lstm import load_or_zero
 from minqat.kernels.cpu.matmul import matmul, product_of, transpose
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.cpu.rounding import grid_or_off
 from minqat.kernels.formulas import ZERO, gru_step, gru_step_backward, read_grid
 from minqat.kernels.primitives import LANES, inline

@@ -5,7 +5,7 @@ A loop over `size` values is written once, with no separate tail:
     for i in range(0, size, LANES):
         store(y, i, load(x, i, size - i) * 2, size - i)
 
-The last argument is how many values are left. Lanes past it are never touched in memory.
+The last argument is how many values are left. Lanes past it are loaded as zeros, and never stored.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 
+from minqat.kernels.cpu.instructions import AVX512
 from minqat.kernels.primitives import LANES, Lanes, call_llvm, coerce, common_type, element, lanewise, mangled, spread
 
 # A kernel's annotations are its C signature.
@@ -29,6 +30,7 @@ Longs: TypeAlias = Any
 Shorts: TypeAlias = Any
 Bytes: TypeAlias = Any
 Items: TypeAlias = Any  # of the dtype that the first such argument has: the kernel is compiled for each
+Codes: TypeAlias = Any  # of the dtype that this argument has, likewise
 Routine: TypeAlias = Any  # another kernel, to `invoke`
 ARGUMENT_TYPES = {
     "Floats": types.CPointer(types.float32),
@@ -97,6 +99,36 @@ def offset(_: Any, pointer: Any, index: Any) -> Any:
 
 
 @intrinsic
+def pointing(_: Any, address: Any, to: Any) -> Any:
+    """An address, or another pointer, as a pointer to a NumPy type."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        cast = builder.bitcast if isinstance(address, types.CPointer) else builder.inttoptr
+        return cast(values[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(to.instance_type)(address, to), generate
+
+
+@intrinsic
+def read(_: Any, record: Any, table: Any, index: Any) -> Any:
+    """One row of a table of int64, as the NamedTuple that it was written from."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        size = len(signature.return_type)
+        row = builder.gep(values[1], [builder.mul(values[2], _I64(size))])
+        return cgutils.pack_array(builder, [builder.load(builder.gep(row, [_I64(i)])) for i in range(size)])
+
+    fields = types.NamedUniTuple(types.int64, len(record.instance_class._fields), record.instance_class)
+    return fields(record, table, types.int64), generate
+
+
+@intrinsic
+def holds_bytes(_: Any, pointer: Any) -> Any:
+    """A constant, so that the other branch is not compiled."""
+    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.dtype.bitwidth == 8)
+
+
+@intrinsic
 def present(_: Any, pointer: Any) -> Any:
     """Whether an optional input was given."""
     return types.boolean(pointer), lambda _, builder, signature, values: cgutils.is_not_null(builder, values[0])
@@ -151,12 +183,43 @@ def emit_store(builder: Any, pointer: Any, index: Any, values: Any, mask: Any = 
         call_llvm(builder, f"llvm.masked.store.{mangled(vector)}.p0", ir.VoidType(), values, address, _I32(1), mask)
 
 
-def _whole_or_masked(builder: Any, left: Any, access: Callable[[Any], Any]) -> None:
-    with builder.if_else(builder.icmp_signed(">=", left, _I64(LANES)), likely=True) as (whole, partial):
-        with whole:
-            access(None)
-        with partial:
-            access(emit_mask(builder, left))
+def _copy_first(builder: Any, target: Any, source: Any, left: Any) -> None:
+    """Fewer than LANES values, as 8, 4, 2 and 1 of them. Masked moves are slow or missing before AVX-512."""
+    left = builder.select(builder.icmp_signed(">", left, _I64(0)), left, _I64(0))
+    for size in (8, 4, 2, 1):
+        with builder.if_then(cgutils.is_not_null(builder, builder.and_(left, _I64(size)))):
+            done, piece = builder.and_(left, _I64(-2 * size)), ir.VectorType(source.type.pointee, size).as_pointer()
+            origin, place = (builder.bitcast(builder.gep(each, [done]), piece) for each in (source, target))
+            builder.store(builder.load(origin, align=1), place, align=1)
+
+
+def _load_first(builder: Any, start: Any, left: Any, slot: Any) -> None:
+    vector, mask = slot.type.pointee, emit_mask(builder, left)
+    if AVX512:
+        builder.store(emit_load(builder, start, _I64(0), mask), slot)
+        return
+    # Reading on is harmless within the page of a value that is wanted.
+    in_page = builder.icmp_unsigned(
+        "<=", builder.and_(builder.ptrtoint(start, _I64), _I64(4095)), _I64(4096 - 8 * LANES)
+    )
+    with builder.if_else(builder.and_(in_page, builder.icmp_signed(">", left, _I64(0))), likely=True) as (safe, near):
+        with safe:
+            builder.store(builder.select(mask, emit_load(builder, start, _I64(0)), vector(None)), slot)
+        with near:
+            room = cgutils.alloca_once_value(builder, vector(None))
+            _copy_first(builder, builder.bitcast(room, start.type), start, left)
+            builder.store(builder.load(room), slot)
+
+
+def _store_first(builder: Any, start: Any, left: Any, vector: Any) -> None:
+    if AVX512:
+        emit_store(builder, start, _I64(0), vector, emit_mask(builder, left))
+    else:
+        _copy_first(builder, start, builder.bitcast(cgutils.alloca_once_value(builder, vector), start.type), left)
+
+
+def _whole_or_part(builder: Any, left: Any) -> Any:
+    return builder.if_else(builder.icmp_signed(">=", left, _I64(LANES)), likely=True)
 
 
 @intrinsic
@@ -166,7 +229,11 @@ def load(_: Any, pointer: Any, index: Any, left: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         start, at, count = values
         slot = cgutils.alloca_once(builder, context.get_value_type(signature.return_type))
-        _whole_or_masked(builder, count, lambda mask: builder.store(emit_load(builder, start, at, mask), slot))
+        with _whole_or_part(builder, count) as (whole, part):
+            with whole:
+                builder.store(emit_load(builder, start, at), slot)
+            with part:
+                _load_first(builder, builder.gep(start, [at]), count, slot)
         return builder.load(slot)
 
     return Lanes(pointer.dtype)(pointer, types.int64, types.int64), generate
@@ -176,7 +243,11 @@ def load(_: Any, pointer: Any, index: Any, left: Any) -> Any:
 def store(_: Any, pointer: Any, index: Any, lanes: Any, left: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         vector = coerce(context, builder, values[2], signature.args[2], Lanes(pointer.dtype))
-        _whole_or_masked(builder, values[3], lambda mask: emit_store(builder, values[0], values[1], vector, mask))
+        with _whole_or_part(builder, values[3]) as (whole, part):
+            with whole:
+                emit_store(builder, values[0], values[1], vector)
+            with part:
+                _store_first(builder, builder.gep(values[0], [values[1]]), values[3], vector)
         return context.get_dummy_value()
 
     return types.void(pointer, types.int64, lanes, types.int64), generate
@@ -195,13 +266,15 @@ def first(_: Any, left: Any) -> Any:
 
 @intrinsic
 def convert(_: Any, lanes: Any, to: Any) -> Any:
-    """Lanes of whole numbers resized, or of floats widened: to a NumPy type, or to the type that a pointer holds."""
+    """Lanes as a NumPy type, or as the type that a pointer holds. A float is cut towards zero, and must then fit."""
     target = to.dtype if isinstance(to, types.CPointer) else to.instance_type
 
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         vector = context.get_value_type(Lanes(target))
+        if isinstance(lanes.dtype, types.Float):
+            return (builder.fpext if isinstance(target, types.Float) else builder.fptosi)(values[0], vector)
         if isinstance(target, types.Float):
-            return builder.fpext(values[0], vector)
+            return builder.sitofp(values[0], vector)
         widen = builder.sext if getattr(lanes.dtype, "signed", False) else builder.zext
         return (widen if vector.element.width > values[0].type.element.width else builder.trunc)(values[0], vector)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from minqat.core.op import Array
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Routine, absent, load, offset, present, splat, store
 from minqat.kernels.cpu.matmul import matmul, product_of, transpose
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.cpu.rounding import grid_or_off
 from minqat.kernels.formulas import ZERO, fake_quant, lstm_step, lstm_step_backward, read_grid
 from minqat.kernels.primitives import LANES, inline

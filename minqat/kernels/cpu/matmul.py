@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import DTypeLike
 
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Items, Routine, invoke, offset
-from minqat.kernels.cpu.program import Kernel
 from minqat.kernels.cpu.tiles import SQUARE, TILE_ROWS, TILE_VECTORS, define_tile, transpose_square
 from minqat.kernels.primitives import LANES, inline
 

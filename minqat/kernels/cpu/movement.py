@@ -8,8 +8,9 @@ import numpy as np
 
 from minqat.core.op import Array
 from minqat.kernels import strides
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Items, load, splat, store, total
-from minqat.kernels.cpu.program import Kernel, Program, Scratch, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.formulas import ZERO, F
 from minqat.kernels.primitives import LANES
 
@@ -91,7 +92,7 @@ def _sum(x: Floats, y: Floats, outer: int, count: int, inner: int, divisor: int)
 @launches("sum")
 def sum_over(program: Program, x: Array, y: Array, *, axes: tuple[int, ...], keepdims: bool, mean: bool) -> None:
     passes = strides.summing_passes(x.shape, axes)
-    source: Array | Scratch = x
+    source: Array = x
     for number, (outer, count, inner) in enumerate(passes, 1):
         target = y if number == len(passes) else program.scratch(outer * inner)
         program.add(_sum, source, target, outer, count, inner, count if mean else 1)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from minqat.core.op import Array
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, as_float, first, greatest, load, offset, splat, store, total
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.formulas import INFINITY, ONE, ZERO, F, exp
 from minqat.kernels.primitives import LANES, fma, inline, maximum, sqrt, where
 

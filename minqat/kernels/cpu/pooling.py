@@ -8,8 +8,9 @@ import numpy as np
 
 from minqat.core.op import Array, Shape
 from minqat.kernels.cpu.conv import Layout, clear
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Ints, Items, load, offset, splat, store
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.formulas import ZERO, larger
 from minqat.kernels.primitives import LANES, where
 from minqat.ops.windows import Margins, Pair, Window, without_padding

@@ -1,42 +1,45 @@
-"""Compile kernels on first use, and chain calls to them into a table that runs without Python.
+"""Chain calls of kernels into a table that runs without Python, on one thread or on several.
 
 An op's *launcher* is plain Python. It gets the op's input buffers, output buffers and attributes, and adds
-kernel calls to a `Program`. Sizes are arguments, so a new shape never compiles anything.
+kernel calls to a `Program`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-import hashlib
-import inspect
-import logging
+import itertools
+import math
 import os
-import threading
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from llvmlite import ir
-from numba import cfunc, from_dtype, types
-from numba.core import event
+from numba import types
 from numba.extending import intrinsic
+from numpy.typing import ArrayLike, DTypeLike
 
 from minqat.core.device import NUMPY
-from minqat.core.op import Array
-from minqat.kernels.cpu.lanes import ARGUMENT_TYPES, Longs, offset
+from minqat.core.errors import MinqatError
+from minqat.core.op import Array, Shape
+from minqat.kernels.cpu.instructions import pause
+from minqat.kernels.cpu.kernel import MAX_ARGUMENTS, Kernel
+from minqat.kernels.cpu.lanes import ARGUMENT_TYPES, Longs, Routine, invoke, offset, read
 from minqat.runtime.arena import aligned
+from minqat.runtime.backend import Call
+from minqat.runtime.threads import submit
 
 Launcher = TypeVar("Launcher", bound=Callable[..., None])
+Made = TypeVar("Made")
 LAUNCHERS: dict[str, Callable[..., None]] = {}
-_MAX_ARGUMENTS = 24
+SLACK = 256  # bytes after scratch, for kernels that work in whole vectors
 _ITEMSIZES = {name: kind.dtype.bitwidth // 8 for name, kind in ARGUMENT_TYPES.items() if kind != types.int64}
-_compiling = threading.Lock()
-if hasattr(os, "register_at_fork"):  # a child would never see another thread finish compiling
-    os.register_at_fork(
-        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-    )
+# In products: what repays a part of an op, and what repays waking a thread.
+_WORK_A_PART, _WORK_A_THREAD = 1 << 20, 1 << 24
+_SPINS = 1 << 12  # before a thread that waits offers its core to others
+_TAKEN, _DONE = 0, 16  # counters of tasks, on different lines of the cache
 
 
 def launches(*op_names: str) -> Callable[[Launcher], Launcher]:
@@ -47,60 +50,6 @@ def launches(*op_names: str) -> Callable[[Launcher], Launcher]:
     return register
 
 
-@functools.cache
-def _source_digest() -> str:
-    """Numba's cache notices changes to a kernel's own file only, and not to the helpers it inlines."""
-    kernels = Path(__file__).parents[1]
-    sources = sorted([*kernels.glob("*.py"), *kernels.glob("cpu/**/*.py")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-
-
-class _Notice(event.Listener):
-    """Says once why the program seems to stand still."""
-
-    given = False
-
-    def on_start(self, _: object) -> None:
-        if not self.given:
-            self.given = True
-            logging.getLogger("minqat").info("Compiling kernels as they are needed. Later runs reuse them.")
-
-    def on_end(self, _: object) -> None:
-        pass
-
-
-_notice = _Notice()
-
-
-def _compile(function: Callable[..., None], signature: Any) -> Any:
-    with event.install_listener("numba:compile", _notice):
-        try:
-            return cfunc(signature, cache=True, error_model="numpy")(function)
-        except (RuntimeError, OSError):  # no folder can be written to, or the disk is full
-            return cfunc(signature, error_model="numpy")(function)
-
-
-class Kernel:
-    """A function of pointers and whole numbers, compiled when first needed and then cached on disk."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.function = function
-        self.annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-        self._compiled: dict[np.dtype[Any] | None, Any] = {}
-        assert len(self.annotations) <= _MAX_ARGUMENTS
-
-    def compiled(self, items: np.dtype[Any] | None = None) -> Any:
-        if items not in self._compiled:
-            # The name picks the cache file. Kernels made by one factory differ in the formula they close over.
-            formulas = [cell.cell_contents.__name__ for cell in self.function.__closure__ or ()]
-            with _compiling:
-                self.function.__qualname__ = "_".join([self.function.__name__, *formulas, str(items), _source_digest()])
-                pointer = None if items is None else types.CPointer(from_dtype(items))
-                signature = types.void(*[ARGUMENT_TYPES.get(name, pointer) for name in self.annotations])
-                self._compiled.setdefault(items, _compile(self.function, signature))
-        return self._compiled[items]
-
-
 @intrinsic
 def _call(_: Any, address: Any, count: Any, arguments: Any) -> Any:
     """Call a kernel. Pointers and int64 travel alike, so its signature follows from the count."""
@@ -108,7 +57,7 @@ def _call(_: Any, address: Any, count: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         word, done = ir.IntType(64), builder.append_basic_block()
         switch = builder.switch(values[1], done)
-        for arity in range(1, _MAX_ARGUMENTS + 1):
+        for arity in range(1, MAX_ARGUMENTS + 1):
             builder.position_at_end(block := builder.append_basic_block())
             switch.add_case(arity, block)
             function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [word] * arity).as_pointer())
@@ -129,48 +78,148 @@ def _replay(table: Longs, length: int) -> None:
         at += 2 + table[at + 1]
 
 
-class Scratch(NamedTuple):
-    offset: int
+class _Task(NamedTuple):
+    """Rows of the table, which may run once so many tasks are done."""
+
+    start: int
+    stop: int
+    after: int
+
+
+@intrinsic
+def _count(_: Any, counter: Any, more: Any) -> Any:
+    """Add to a counter that threads share, and give what it held. Adding the literal 0 only reads it."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        if more.literal_value:
+            return builder.atomic_rmw("add", values[0], ir.IntType(64)(more.literal_value), "acq_rel")
+        return builder.load_atomic(values[0], "acquire", 8)
+
+    return (types.int64(counter, more), generate) if isinstance(more, types.Literal) else None
+
+
+@Kernel
+def _share(replay: Routine, give_way: Routine, table: Longs, tasks: Longs, count: int, counters: Longs) -> None:
+    """Take tasks in order until none is left. A thread waits only for tasks that another has begun.
+
+    So one that wakes late holds nothing up. The last task is empty, and whoever finds none left waits as it does.
+    """
+    while True:
+        number = _count(offset(counters, _TAKEN), 1)
+        task, spins = read(_Task, tasks, min(number, count)), 0
+        while _count(offset(counters, _DONE), 0) < task.after:
+            pause()
+            if give_way and (spins := spins + 1) > _SPINS:
+                invoke(give_way, (0,))
+        if number >= count:
+            return
+        invoke(replay, (offset(table, task.start), task.stop - task.start))
+        _count(offset(counters, _DONE), 1)
+
+
+def readable_bytes(array: Array) -> int:
+    """From its start to the end of the memory that it is part of."""
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    return whole.ctypes.data + whole.nbytes - array.ctypes.data
 
 
 class Program:
-    def __init__(self) -> None:
-        self._words: list[int | Scratch] = []
-        self._buffers: list[Array] = []  # the table holds only their addresses
-        self._scratch_used = self._scratch_needed = 0
+    """Programs of the same calls may be given the same `prepared`, to share such things as packed weights."""
 
-    def start_op(self) -> None:
-        self._scratch_used = 0
+    def __init__(self, threads: int = 1, prepared: dict[object, Any] | None = None) -> None:
+        self.threads, self._prepared = threads, {} if prepared is None else prepared
+        self._words: list[int] = []
+        self._kept: list[object] = []  # the table holds only addresses
+        self._tasks: list[_Task] = []
+        self._room, self._used = np.empty(0, np.uint8), 0
+        self._launched = self._shared_work = 0
 
-    def scratch(self, size: int, itemsize: int = 4) -> Scratch:
-        """Room for `size` values that lasts for this op."""
-        place = Scratch(self._scratch_used)
-        self._scratch_used += aligned(size * itemsize)
-        self._scratch_needed = max(self._scratch_needed, self._scratch_used)
-        return place
+    def launch(self, call: Call) -> None:
+        if call.op.name not in LAUNCHERS:
+            raise MinqatError(f"The op {call.op.name!r} has no cpu kernel. Add one, or use the numpy device.")
+        self._used, self._launched = 0, self._launched + 1
+        LAUNCHERS[call.op.name](self, *call.inputs, *call.outputs, **call.attrs)
 
-    def add(self, kernel: Kernel, *arguments: Array | Scratch | float | None) -> None:
-        assert len(arguments) == len(kernel.annotations), kernel.function.__name__
-        items, words = None, []
-        for argument, name in zip(arguments, kernel.annotations):
+    def once(self, make: Callable[[], Made], *key: object) -> Made:
+        """What this call has made before, under this key, in any program."""
+        if (key := (self._launched, *key)) not in self._prepared:
+            self._prepared[key] = make()
+        self._kept.append(self._prepared[key])
+        return self._prepared[key]
+
+    def scratch(self, shape: int | Shape, dtype: DTypeLike = np.float32) -> Array:
+        """An array that lasts for this op. Pages that no op reaches take no memory, so the room grows in leaps."""
+        nbytes = aligned(math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize + SLACK)
+        if self._used + nbytes > len(self._room):
+            self._room, self._used = NUMPY.memory.allocate(max(nbytes, 3 * len(self._room) // 2)), 0
+            self._kept.append(self._room)
+        self._used += nbytes
+        return np.ndarray(shape, dtype, self._room, self._used - nbytes)
+
+    def address(self, array: Array) -> int:
+        self._kept.append(array)
+        return array.ctypes.data
+
+    def table(self, rows: ArrayLike) -> int:
+        """The address of these whole numbers, or records of them, as int64."""
+        return self.address(np.ascontiguousarray(rows, np.int64))
+
+    def add(self, kernel: Kernel, *arguments: Array | float | None) -> None:
+        words = []
+        for argument, name in zip(arguments, kernel.annotations, strict=True):
             if isinstance(argument, np.ndarray):
-                items = argument.dtype if items is None and name == "Items" else items
-                assert argument.itemsize == (_ITEMSIZES.get(name) or np.dtype(items).itemsize), (argument.dtype, name)
-                self._buffers.append(argument)
-                argument = argument.ctypes.data
+                assert argument.itemsize == _ITEMSIZES.get(name, argument.itemsize), (argument.dtype, name)
+                argument = self.address(argument)
             elif isinstance(argument, float):
                 argument = np.float32(argument).view(np.int32).item()
-            words.append(argument if isinstance(argument, Scratch) else int(argument or 0))
-        self._words += [kernel.compiled(items).address, len(words), *words]
+            words.append(int(argument or 0))
+        dtypes = [np.asarray(arguments[index]).dtype for index in kernel.generic]
+        self._words += [kernel.compiled(*dtypes).address, len(words), *words]
 
-    def link(self) -> Callable[[], None]:
-        """A function that makes all the calls, and releases the GIL while it does."""
-        base = 0
-        if self._scratch_needed:
-            self._buffers.append(NUMPY.memory.allocate(self._scratch_needed))
-            base = self._buffers[-1].ctypes.data
-        table = (ctypes.c_int64 * len(self._words))()
-        table[:] = [base + word.offset if isinstance(word, Scratch) else word for word in self._words]
+    def parts(self, count: int, work: int) -> Iterator[range]:
+        """Cut `count` things into ranges. The calls that are added for each may run beside those for the others."""
+        parts = min(count, self.threads, work // _WORK_A_PART)
+        if parts < 2:
+            yield range(count)
+            return
+        self._shared_work += work
+        self._end_task(len(self._tasks))
+        before = len(self._tasks)
+        for part in range(parts):
+            yield range(count * part // parts, count * (part + 1) // parts)
+            self._end_task(before)
+
+    def _end_task(self, after: int) -> None:
+        if (start := self._tasks[-1].stop if self._tasks else 0) < len(self._words):
+            self._tasks.append(_Task(start, len(self._words), after))
+
+    def link(self, helped: bool = True) -> Callable[[], None]:
+        """A function that makes all the calls, and releases the GIL while it does. It may be `helped` by threads."""
+        table, helpers = self._c_array(self._words), min(self.threads, self._shared_work // _WORK_A_THREAD) - 1
         run = functools.partial(_replay.compiled().ctypes, table, len(table))
-        run.keeps_alive = self._buffers  # type: ignore[attr-defined]
+        if helped and helpers > 0:
+            self._end_task(len(self._tasks))
+            tasks = self._c_array([*itertools.chain(*self._tasks), 0, 0, len(self._tasks)])
+            give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value if os.name == "posix" else 0
+            routines = _replay.compiled().address, give_way
+            share = functools.partial(_share.compiled().ctypes, *routines, table, tasks, len(self._tasks))
+            share.keeps_alive = self._kept  # type: ignore[attr-defined]
+            run = functools.partial(_with_helpers, share, helpers)
+        run.keeps_alive = self._kept  # type: ignore[attr-defined]
         return run
+
+    @staticmethod
+    def _c_array(words: Sequence[int]) -> Any:
+        array = (ctypes.c_int64 * len(words))()
+        array[:] = words
+        return array
+
+
+def _with_helpers(share: Callable[[Any], None], helpers: int) -> None:
+    counters = (ctypes.c_int64 * (2 * _DONE))()  # this run's own, so that a helper that comes after it finds no task
+    with contextlib.suppress(MemoryError):  # if no thread can be started, this one does it all
+        for _ in range(helpers):
+            submit(share, counters)
+    share(counters)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from minqat.core.op import Array
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import (
     Doubles,
     Floats,
@@ -18,7 +19,7 @@ from minqat.kernels.cpu.lanes import (
     splat,
     total,
 )
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.grid_formulas import histogram_place, learned_rows, least_scale, write_bias_grids, write_grid
 from minqat.kernels.primitives import LANES, fma, maximum, minimum, rint, where
 from minqat.ops.grid import AxisRange, channel_layout

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Bytes, Floats, convert, first, greatest, load, splat, store, total
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.formulas import INFINITY, NAN, ZERO, fake_quant, grid_slopes, larger, read_grid
 from minqat.kernels.grid_formulas import fitted_rows, least_scale, write_bias_grids, write_grid
 from minqat.kernels.primitives import LANES, fma, inline, maximum, where

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from minqat.core.op import Array
 from minqat.kernels import formulas
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Ints, lane_numbers, load, offset, present, splat, store, total
 from minqat.kernels.cpu.normalize import softmax_row
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.formulas import NAN, ONE, ZERO
 from minqat.kernels.primitives import LANES, chance, exact_log, fma, scramble, where
 

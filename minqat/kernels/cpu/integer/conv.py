@@ -1,19 +1,25 @@
-"""Kernels of integer convolution and mean pooling."""
+"""Kernels of integer convolution, of the linear layer that is a case of it, and of mean pooling."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.formats.qparams import QParams
+from minqat.formats.qparams import QParams, by_group
 from minqat.integer.ops.conv import split_window
 from minqat.integer.ops.dense import accumulator_bound, centred_weight
-from minqat.kernels.cpu.conv import Layout, gather_rows, is_depthwise
-from minqat.kernels.cpu.integer.dense import linear_calls
+from minqat.kernels.cpu import amx
+from minqat.kernels.cpu.conv import Layout
+from minqat.kernels.cpu.integer.codes import BYTE, launches_stored
+from minqat.kernels.cpu.integer.dense import needs_int64
+from minqat.kernels.cpu.integer.elementwise import Fused, follower
+from minqat.kernels.cpu.integer.packing import Columns, Form, Term, choose_form, dense_panels, depthwise_panels, terms
 from minqat.kernels.cpu.integer.requantize import (
+    FIELDS,
     NARROW,
     group_requantizers,
     load_requantizers,
@@ -22,55 +28,169 @@ from minqat.kernels.cpu.integer.requantize import (
     requantizer_table,
     shifted,
 )
-from minqat.kernels.cpu.lanes import Ints, Items, Longs, Shorts, convert, load, offset, splat, store
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.kernel import Kernel
+from minqat.kernels.cpu.lanes import Codes, Ints, Longs, convert, load, offset, pointing, splat, store
+from minqat.kernels.cpu.program import SLACK, Program, readable_bytes
+from minqat.kernels.cpu.strips import POINTWISE, TOTALS_AT, Geometry, Panel, Stage, Strips, pair_lines
 from minqat.kernels.primitives import LANES
-from minqat.ops.conv import groups_of
 from minqat.ops.windows import Margins, Window
+from minqat.runtime.arena import aligned
+
+_BIAS, _LIFT, _FIRST, _LAST = range(FIELDS, FIELDS + 4)  # a term's rows, after its requantizers
+_FINISHING_WORK = 16  # in products, for each result
 
 
 @Kernel
-def _depthwise(
-    x: Shorts, weight: Ints, bias: Ints, requantizers: Items, y: Shorts, zero: int, batch: int, sources: Ints,
-    windows: int, taps: int, pixels: int, channels: int,
+def _finish(requantizers: Ints, sums: Ints, y: Codes, targets: Longs, count: int, columns: int) -> None:
+    pitch = (columns + LANES - 1) & -LANES
+    for i in range(0, columns, LANES):
+        requantizer = load_requantizers(requantizers, i, pitch, LANES)
+        for row in range(count):
+            codes = requantize(load(sums, row * pitch + i, LANES), requantizer)
+            store(y, targets[row] + i, convert(codes, y), columns - i)
+
+
+@Kernel
+def _finish_term(fields: Longs, sums: Ints, y: Codes, targets: Longs, count: int, columns: int) -> None:
+    """Add one term to the totals, which are requantized after the last."""
+    pitch, totals = (columns + LANES - 1) & -LANES, pointing(offset(sums, TOTALS_AT), np.int64)
+    lift, is_first, is_last = fields[_LIFT * pitch], fields[_FIRST * pitch], fields[_LAST * pitch]
+    for i in range(0, columns, LANES):
+        requantizer, bias = load_requantizers(fields, i, pitch, LANES), load(fields, _BIAS * pitch + i, LANES)
+        for row in range(count):
+            at = row * pitch + i
+            total = (convert(load(sums, at, LANES), np.int64) << lift) + (bias if is_first else load(totals, at, LANES))
+            if is_last:
+                store(y, targets[row] + i, convert(requantize(total, requantizer), y), columns - i)
+            else:
+                store(totals, at, total, LANES)
+
+
+class _Packed(NamedTuple):
+    """A term of a panel, with all that it needs but its place among the staged planes."""
+
+    term: Term
+    column: int
+    columns: int
+    initial: Array
+    constants: Array
+
+
+def _pack(panels: Iterable[Columns], form: Form, requantizers: Array, starts: Array) -> list[_Packed]:
+    """`requantizers` is (FIELDS, outputs), and `starts` has what each sum starts from."""
+    packed, wraps = [], requantizers.dtype == np.int32
+    for panel in panels:
+        count, own = len(panel.words), terms(panel, form, wraps)
+        table = np.zeros((FIELDS + 1 if wraps else _LAST + 1, count + -count % LANES), requantizers.dtype)
+        table[:FIELDS, :count], table[_BIAS, :count] = (
+            x[..., panel.first :][..., :count] for x in (requantizers, starts)
+        )
+        for number, term in enumerate(own):
+            if not wraps:
+                table = table.copy()
+                table[_LIFT:, 0] = term.lift, number == 0, number == len(own) - 1
+            initial = table[_BIAS] if wraps else np.zeros(table.shape[1], np.int32)
+            packed.append(_Packed(term, panel.first, count, initial, table))
+    return packed
+
+
+def _folding(geometry: Geometry, outputs: int, depthwise: bool) -> int:
+    """How many neighbouring windows of few channels are taken as one, to fill a vector."""
+    fits = outputs < LANES and LANES % outputs == 0 and geometry.across % (LANES // outputs) == 0
+    return LANES // outputs if fits and not (depthwise and geometry.window.stride[1] > 1) else 1
+
+
+def _staging(geometry: Geometry, lines: int, form: Form, x: Array, zero: int) -> tuple[list[Stage], list[int], int]:
+    """The stages; where in the room the product finds each plane; and the size of that room."""
+    stored, window = BYTE if form.kind == "quads" else form.dtype, geometry.window
+    partner = window.dilation[0] * geometry.pitch if form.depthwise and window.kernel[0] > 1 else 0
+    size = aligned((geometry.staged_size(lines) + partner) * stored.itemsize + SLACK)
+    padded = geometry.padding_stage(x.dtype, stored, zero)
+    stages = [padded._replace(add=add, down=down, target=i * size) for i, (add, down) in enumerate(form.planes)]
+    if not form.depthwise:
+        return stages, [stage.target for stage in stages], len(stages) * size
+    spacing = math.gcd(window.stride[0], 2 * window.dilation[0] * (window.kernel[0] > 2))
+    pairing = Stage(
+        pair_lines.compiled(np.int32).address, spacing, geometry.pitch, 0, 0, 0, target=size, partner=partner
+    )
+    return [*stages, pairing], [size], 3 * size
+
+
+def _convolve(
+    program: Program, x: Array, others: Sequence[Array], y: Array, geometry: Geometry, *, grids: Sequence[QParams],
+    out: QParams, weight: Array, multiplier: Array, shift: Array, bias: Array | None = None,
+    weight_zero: Array | None = None, then: Sequence[Fused] = (),
 ) -> None:  # fmt: skip
-    """The weight is (taps, channels), and the sums fit int32."""
-    for sample in range(batch):
-        for i in range(0, channels, LANES):
-            n, image = channels - i, offset(x, sample * pixels * channels + i)
-            requantizer = load_requantizers(requantizers, i, channels, n)
-            for window in range(windows):
-                sums = load(bias, i, n)
-                for tap in range(taps):
-                    source = sources[window * taps + tap]
-                    if source >= 0:
-                        codes = convert(load(image, source * channels, n), np.int32)
-                        sums += (codes - zero) * load(weight, tap * channels + i, n)
-                codes = requantize(convert(sums, requantizers), requantizer)
-                store(y, (sample * windows + window) * channels + i, codes, n)
+    """`then` has the ops that are fused in, and `others` their other operands."""
+    source, window, centred = grids[0], geometry.window, centred_weight(weight, weight_zero)
+    centred = centred.reshape(-1, *centred.shape[-2:])
+    groups, outputs, inputs = centred.shape
+    channels, taps = inputs // window.taps, geometry.taps()
+    depthwise = channels == outputs == 1
+    fold = _folding(geometry, groups * outputs, depthwise)
+    lines = geometry.strip_lines(
+        window.stride[0] * geometry.pitch * 2 + y.nbytes // geometry.images[0] // geometry.down, weight.size
+    )
+    rows = geometry.starts(lines)[:, ::fold]
+    run = channels * (window.kernel[1] if groups == window.dilation[1] == 1 else 1)
+    form = choose_form(centred, source, run, lines if rows.shape[1] == 1 else rows.shape[1], depthwise)
+
+    def pack() -> list[_Packed]:
+        bound = accumulator_bound(source, centred, None if bias is None else bias.reshape(groups, outputs))
+        is_wide = needs_int64(centred, bound) or len(form.planes) > 1
+        requantizers = requantizer_table(out, multiplier, shift, NARROW if is_wide else bound.reshape(shift.shape))
+        # The zero point moves into the bias, as the product sees it.
+        zeros = sum(
+            ((source.zero_point + add) >> down).astype(form.dtype).astype(np.int64) << down for add, down in form.planes
+        )
+        starts = (0 if bias is None else bias) - by_group(np.asarray(zeros)) * centred.sum(-1, np.int64)
+        folded = np.tile(centred, (fold, 1, 1)) if fold > 1 else centred
+        if depthwise:
+            panels = depthwise_panels(folded, taps)
+        else:
+            firsts = geometry.starts(1)[0, :fold, None] + np.arange(groups) * channels
+            panels = dense_panels(folded, firsts.ravel(), (taps[..., None] + np.arange(channels)).ravel(), form.values)
+        by_column = np.tile(requantizers.reshape(FIELDS, -1), fold), np.tile(starts.ravel(), fold)
+        return _pack(panels, form, *by_column)
+
+    rows = rows * (4 if depthwise else form.dtype.itemsize)
+    overrun = SLACK + (amx.ROWS * int(np.diff(rows.ravel()).max(initial=0)) if form.values == amx.DEPTH else 0)
+    is_ready = x.dtype == form.dtype and form.planes == ((0, 0),) and not (depthwise or any(window.padding))
+    stages, planes, room = (
+        _staging(geometry, lines, form, x, source.zero_point[0])
+        if (not is_ready or readable_bytes(x) < x.nbytes + overrun)
+        else ([], [0], 0)
+    )
+    panels = [
+        Panel(
+            *(form.product(len(each.initial) // LANES), planes[each.term.plane], program.table(each.term.steps)),
+            *(len(each.term.steps), program.address(each.term.weights), program.address(each.initial)),
+            (_finish if each.constants.dtype == np.int32 else _finish_term).compiled(y.dtype).address,
+            *(program.address(each.constants), each.column, each.columns),
+        )
+        for each in program.once(pack, form, fold)
+    ]
+    followers = [follower(program, fused, y, other) for fused, other in zip(then, others)]
+    result = y.reshape(geometry.images[0], geometry.down, rows.shape[1], -1)
+    strips = Strips(program, geometry, rows, stages, room + overrun, x.itemsize, result, followers)
+    strips.add(panels, x, y, y.size * (inputs + _FINISHING_WORK))
 
 
-@launches("int_conv")
-def conv(program: Program, x: Array, y: Array, **constants: Any) -> None:
-    (window, of_linear), weight, (source,) = split_window(constants), constants["weight"], constants["grids"]
-    layout, zero = Layout.of(x.shape, window, groups_of(weight.shape)), source.zero_point[0]
-    if is_depthwise(layout, weight.shape):
-        centred, bias = centred_weight(weight, constants.get("weight_zero")), constants.get("bias", 0)
-        if (bound := accumulator_bound(source, centred, bias)).max() < NARROW:
-            by_tap = np.ascontiguousarray(centred.reshape(-1, layout.taps).T, np.int32)
-            requantizers = requantizer_table(constants["out"], constants["multiplier"], constants["shift"], bound)
-            biases = np.full(bound.shape, bias, np.int32)
-            program.add(_depthwise, x, by_tap, biases, requantizers, y, zero, len(x), *layout[:5])
-            return
-    add_linear, (rows, blocks) = linear_calls(program, **of_linear), layout.blocks(program, y)
-    for start, part in blocks:  # a row is made even by a value that meets a weight of zero
-        program.add(gather_rows, x, rows, zero, start, len(part), *layout, layout.row + layout.row % 2)
-        add_linear(rows, part, len(part))
+@launches_stored("int_conv")
+def conv(program: Program, x: Array, *buffers: Array, **constants: Any) -> None:
+    window, of_linear = split_window(constants)
+    _convolve(program, x, buffers[:-1], buffers[-1], Geometry.of(x.shape, window), **of_linear)
+
+
+@launches_stored("int_linear")
+def linear(program: Program, x: Array, *buffers: Array, **constants: Any) -> None:
+    rows = buffers[-1].size // math.prod(constants["weight"].shape[:-1])
+    _convolve(program, x, buffers[:-1], buffers[-1], Geometry.of((1, rows, 1, x.size // rows), POINTWISE), **constants)
 
 
 @Kernel
 def _avg_pool(
-    x: Shorts, y: Shorts, multipliers: Longs, requantizer_fields: Longs, zero: int, batch: int, channels: int,
+    x: Codes, y: Codes, multipliers: Longs, requantizer_fields: Longs, zero: int, batch: int, channels: int,
     sources: Ints, windows: int, taps: int, pixels: int,
 ) -> None:  # fmt: skip
     requantizer = read_requantizer(requantizer_fields, 0)
@@ -81,10 +201,10 @@ def _avg_pool(
             for tap in range(window * taps, (window + 1) * taps):
                 if sources[tap] >= 0:
                     sums += convert(load(x, (sample * pixels + sources[tap]) * channels + i, n), np.int64) - zero
-            store(y, at * channels + i, shifted(sums * multipliers[window], requantizer), n)
+            store(y, at * channels + i, convert(shifted(sums * multipliers[window], requantizer), y), n)
 
 
-@launches("int_avg_pool")
+@launches_stored("int_avg_pool")
 def avg_pool(
     program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array,
     counted: Margins, **window: Any,

@@ -1,15 +1,18 @@
-"""Kernels of the integer ops that work value by value. Each group of an op is one call."""
+"""Kernels of the integer ops that work value by value. All take the same arguments, so any can follow a product."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import CODE, interpolate, table_spacing
+from minqat.kernels.cpu.instructions import PERMUTED, permute
+from minqat.kernels.cpu.integer.codes import as_stored, origin
 from minqat.kernels.cpu.integer.requantize import (
     FIELDS,
     NARROW,
@@ -19,48 +22,65 @@ from minqat.kernels.cpu.integer.requantize import (
     requantize,
     shifted,
 )
-from minqat.kernels.cpu.lanes import Items, Shorts, convert, load, offset, splat, store
-from minqat.kernels.cpu.program import Kernel, Program, launches
-from minqat.kernels.cpu.tiles import PERMUTED, permute
+from minqat.kernels.cpu.kernel import Kernel
+from minqat.kernels.cpu.lanes import (
+    Codes,
+    Items,
+    Longs,
+    Routine,
+    Shorts,
+    convert,
+    holds_bytes,
+    invoke,
+    load,
+    offset,
+    splat,
+    store,
+)
+from minqat.kernels.cpu.program import Program, launches
+from minqat.kernels.cpu.strips import Follower
 from minqat.kernels.integer_formulas import Whole
 from minqat.kernels.primitives import LANES, inline, where
 from minqat.kernels.strides import walk_views
 
+_HALF = 2  # the field of a requantizer
+
 
 @inline
-def _sum_of(a: Whole, b: Whole, factors: Any, requantizer: Requantizer) -> Whole:
+def _sum_of(a: Whole, b: Whole, zeros: Any, factors: Any, requantizer: Requantizer) -> Whole:
+    """The zero points are in the requantizer's half. The sum may wrap on its way, since it ends within range."""
     return shifted(a * factors[0] + b * factors[1], requantizer)
 
 
 @inline
-def _product_of(a: Whole, b: Whole, factors: Any, requantizer: Requantizer) -> Whole:
-    return requantize(a * b, requantizer)
+def _product_of(a: Whole, b: Whole, zeros: Any, factors: Any, requantizer: Requantizer) -> Whole:
+    return requantize((a - zeros[0]) * (b - zeros[1]), requantizer)
 
 
 @inline
-def _quotient_of(a: Whole, b: Whole, factors: Any, requantizer: Requantizer) -> Whole:
-    return shifted(a * factors[0] / where(b == 0, 1, b), requantizer)
+def _quotient_of(a: Whole, b: Whole, zeros: Any, factors: Any, requantizer: Requantizer) -> Whole:
+    return shifted((a - zeros[0]) * factors[0] / where(b == zeros[1], 1, b - zeros[1]), requantizer)
 
 
 def _define_binary(formula: Callable[..., Any]) -> Kernel:
     @Kernel
     def binary(
-        constants: Items, a: Shorts, b: Shorts, y: Shorts, n0: int, n1: int, n2: int, size: int,
-        a0: int, a1: int, a2: int, a_step: int, b0: int, b1: int, b2: int, b_step: int,
-        y0: int, y1: int, y2: int, y_step: int,
+        constants: Items, a: Codes, b: Codes, y: Codes, rows: int, size: int, a_row: int, a_step: int, b_row: int,
+        b_step: int, y_row: int,
     ) -> None:  # fmt: skip
         """`constants` holds a requantizer, two zero points and two multipliers."""
-        requantizer, a_zero, b_zero = read_requantizer(constants, 0), constants[FIELDS], constants[FIELDS + 1]
-        factors = constants[FIELDS + 2], constants[FIELDS + 3]
-        for i0 in range(n0):
-            for i1 in range(n1):
-                for i2 in range(n2):
-                    a_at, b_at = i0 * a0 + i1 * a1 + i2 * a2, i0 * b0 + i1 * b1 + i2 * b2
-                    for i in range(0, size, LANES):
-                        left = convert(load(a, a_at + i, size - i) if a_step else splat(a[a_at]), constants)
-                        right = convert(load(b, b_at + i, size - i) if b_step else splat(b[b_at]), constants)
-                        codes = formula(left - a_zero, right - b_zero, factors, requantizer)
-                        store(y, i0 * y0 + i1 * y1 + i2 * y2 + i, codes, size - i)
+        requantizer, zeros = read_requantizer(constants, 0), (constants[FIELDS], constants[FIELDS + 1])
+        factors = np.int32(constants[FIELDS + 2]), np.int32(constants[FIELDS + 3])
+        whole = size & -LANES if a_step and b_step else 0
+        for row in range(rows):
+            first, second, result = offset(a, row * a_row), offset(b, row * b_row), offset(y, row * y_row)
+            for i in range(0, whole, LANES):  # the usual case, with no branch in it
+                left, right = convert(load(first, i, LANES), constants), convert(load(second, i, LANES), constants)
+                store(result, i, convert(formula(left, right, zeros, factors, requantizer), y), LANES)
+            for i in range(whole, size, LANES):
+                left = convert(load(first, i, size - i) if a_step else splat(first[0]), constants)
+                right = convert(load(second, i, size - i) if b_step else splat(second[0]), constants)
+                store(result, i, convert(formula(left, right, zeros, factors, requantizer), y), size - i)
 
     return binary
 
@@ -68,60 +88,23 @@ def _define_binary(formula: Callable[..., Any]) -> Kernel:
 _add, _multiply, _divide = map(_define_binary, (_sum_of, _product_of, _quotient_of))
 
 
-def _group_walks(groups: int, *arrays: Array) -> Iterator[tuple[int, list[Any]]]:
-    for group in range(groups):
-        views = [np.broadcast_to(array, arrays[-1].shape) for array in arrays]
-        for walk in walk_views(*[view[..., group, :] if groups > 1 else view for view in views], in_runs=True):
-            yield group, walk
-
-
-def _launch(
-    program: Program, kernel: Kernel, requantizers: Array, grids: Sequence[QParams], factors: Any, *arrays: Array
-) -> None:
-    own = np.broadcast_arrays(requantizers[:, 0], grids[0].zero_point, grids[-1].zero_point, *factors)[1:]
-    constants = np.array(np.column_stack([requantizers, *own]), requantizers.dtype, order="C")
-    for group, walk in _group_walks(len(requantizers), *arrays):
-        program.add(kernel, constants[group], *walk)
-
-
-@launches("int_add")
-def add(
-    program: Program, *buffers: Array, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
-) -> None:
-    *terms, y = buffers
-    requantizers = group_requantizers(out, len(shift), np.ones_like(shift), shift)
-    bound = sum(grid.reach * np.abs(factor) for grid, factor in zip(grids, multiplier)) + (1 << shift) + 2**15
-    requantizers = requantizers.astype(np.int32) if (bound < NARROW).all() else requantizers
-    _launch(program, _add, requantizers, grids, [*multiplier, 0][:2], terms[0], terms[-1], y)
-
-
-@launches("int_multiply")
-def multiply(
-    program: Program, *buffers: Array, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
-) -> None:
-    requantizers = group_requantizers(out, len(shift), multiplier, shift, grids[0].reach * grids[1].reach)
-    _launch(program, _multiply, requantizers, grids, [0, 0], *buffers)
-
-
-@launches("int_divide")
-def divide(
-    program: Program, *buffers: Array, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
-) -> None:
-    requantizers = group_requantizers(out, len(shift), np.ones_like(shift), shift)
-    _launch(program, _divide, requantizers, grids, [multiplier, 0], *buffers)
-
-
 @Kernel
-def _look_up(table: Shorts, qmin: int, entries: int, x: Shorts, y: Shorts, rows: int, groups: int, width: int) -> None:
+def _look_up(
+    table: Shorts, x: Codes, _: int, y: Codes, rows: int, size: int, x_row: int, x_step: int, b_row: int, b_step: int,
+    y_row: int,
+) -> None:  # fmt: skip
+    """`table` points to the entry for 0."""
     for row in range(rows):
-        for group in range(groups):
-            own, at = offset(table, group * entries), (row * groups + group) * width
-            stop = at + width
-            while PERMUTED and entries == 256 and at + PERMUTED <= stop:
-                permute(own, qmin, offset(x, at), offset(y, at))
-                at += PERMUTED
-            for i in range(at, stop):
-                y[i] = own[x[i] - qmin]
+        codes, result, done = offset(x, row * x_row), offset(y, row * y_row), 0
+        while PERMUTED and holds_bytes(x) and done + PERMUTED <= size:
+            permute(table, offset(codes, done), offset(result, done))
+            done += PERMUTED
+        while done + 8 <= size:
+            for i in range(8):
+                result[done + i] = table[codes[done + i]]
+            done += 8
+        for i in range(done, size):
+            result[i] = table[codes[i]]
 
 
 def whole_table(table: Array, source: QParams) -> Array:
@@ -130,11 +113,89 @@ def whole_table(table: Array, source: QParams) -> Array:
     return interpolate(table, positions, table_spacing(table, source), np.arange(len(table))[:, None]).astype(CODE)
 
 
-@launches("int_table")
-def look_up(
-    program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, table: Array, **named: Any
-) -> None:
-    whole = whole_table(table, grids[0])
-    whole = np.ascontiguousarray(np.pad(whole, [(0, 0), (0, max(0, 256 - whole.shape[1]))]))
-    width = x.shape[-1] if len(table) > 1 else x.size
-    program.add(_look_up, whole, grids[0].qmin, whole.shape[1], x, y, x.size // width // len(table), len(table), width)
+def _table_routine(
+    program: Program,
+    x: Array,
+    _: Array,
+    y: Array,
+    *,
+    grids: Sequence[QParams],
+    out: QParams,
+    table: Array,
+    **named: Any,
+) -> tuple[int, Sequence[Array]]:
+    def stored() -> Array:
+        whole = whole_table(table, grids[0]) - CODE.type(origin(out, y))
+        return np.ascontiguousarray(np.pad(whole, [(0, 0), (0, max(0, 256 - whole.shape[1]))]))
+
+    entries = program.once(stored, id(table), grids[0], out)
+    return _look_up.compiled(x.dtype, y.dtype).address, list(entries[:, origin(grids[0], x) - grids[0].qmin :])
+
+
+def _binary_routine(
+    name: str, a: Array, b: Array, y: Array, *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array
+) -> tuple[int, Sequence[Array]]:
+    sources, out, ones = [as_stored(grids[0], a), as_stored(grids[-1], b)], as_stored(out, y), np.ones_like(shift)
+    factors: Any
+    if name == "int_multiply":
+        kernel, factors = _multiply, [0, 0]
+        requantizers = group_requantizers(out, len(shift), multiplier, shift, grids[0].reach * grids[1].reach)
+    elif name == "int_divide":
+        kernel, factors, requantizers = _divide, [multiplier, 0], group_requantizers(out, len(shift), ones, shift)
+    else:
+        kernel, factors, requantizers = _add, [*multiplier, 0][:2], group_requantizers(out, len(shift), ones, shift)
+        requantizers[:, _HALF] -= sum(grid.zero_point * factor for grid, factor in zip(sources, factors))
+        bound = sum(grid.reach * np.abs(factor) for grid, factor in zip(grids, multiplier)) + (1 << shift) + 2**15
+        requantizers = requantizers.astype(np.int32) if (bound < NARROW).all() else requantizers
+    own = np.broadcast_arrays(ones, *[grid.zero_point for grid in sources], *factors)[1:]
+    constants = np.array(np.column_stack([requantizers, *own]), requantizers.dtype, order="C")
+    return kernel.compiled(constants.dtype, a.dtype, b.dtype, y.dtype).address, list(constants)
+
+
+class Fused(NamedTuple):
+    """An op that reads the result of the one before as its first operand."""
+
+    name: str
+    attrs: Mapping[str, Any]
+
+
+def _routine(program: Program, op: Fused, *buffers: Array) -> tuple[int, Sequence[Array]]:
+    """The kernel for (a, b, y), and its constants for each group."""
+    if op.name == "int_table":
+        return _table_routine(program, *buffers, **op.attrs)
+    return _binary_routine(op.name, *buffers, **op.attrs)
+
+
+def follower(program: Program, op: Fused, y: Array, other: Array | None) -> Follower:
+    other = y if other is None else other
+    routine, (constants,) = _routine(program, op, y, other, y)
+    return Follower(routine, program.address(constants), program.address(other))
+
+
+@Kernel
+def _walk(routine: Routine, constants: Longs, arrays: Longs, n0: int, n1: int, rows: int, size: int) -> None:
+    """`arrays` has, for each of a, b and y: its address, two strides in bytes and two in values."""
+    a, b, y = arrays, offset(arrays, 5), offset(arrays, 10)
+    for i0 in range(n0):
+        for i1 in range(n1):
+            at = a[0] + i0 * a[1] + i1 * a[2], b[0] + i0 * b[1] + i1 * b[2], y[0] + i0 * y[1] + i1 * y[2]
+            invoke(routine, (constants, *at, rows, size, a[3], a[4], b[3], b[4], y[3]))
+
+
+def _launch(name: str, program: Program, *buffers: Array, **attrs: Any) -> None:
+    """Each group is one call."""
+    arrays = buffers[0], buffers[-2], buffers[-1]
+    routine, constants = _routine(program, Fused(name, attrs), *arrays)
+    views = [np.broadcast_to(array, arrays[-1].shape) for array in arrays]
+    for group, own in enumerate(constants):
+        for walk in walk_views(*[view[..., group, :] if constants[1:] else view for view in views], in_runs=True):
+            starts: Any = walk[:3]
+            table = [
+                [program.address(start), *strides[:2] * start.itemsize, *strides[2:]]
+                for start, strides in zip(starts, np.reshape(walk[7:], (3, 4)))
+            ]
+            program.add(_walk, routine, program.address(own), np.array(table), *walk[3:7])
+
+
+for _name in ("int_add", "int_multiply", "int_divide", "int_table"):
+    launches(_name)(functools.partial(_launch, _name))

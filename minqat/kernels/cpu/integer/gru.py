@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from minqat.core.op import Array
+from minqat.kernels.cpu.integer.codes import launches_in_shorts
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Ints, Longs, Shorts, offset, present
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program
 from minqat.kernels.integer_formulas import GRU_SCALARS, gru_arrays, gru_code
 
 
@@ -26,6 +28,6 @@ def _gru(
             )
 
 
-@launches("int_gru")
+@launches_in_shorts("int_gru")
 def gru(program: Program, projected: Array, hidden: Array | None, y: Array, **constants: Any) -> None:
     program.add(_gru, projected, hidden, y, *gru_arrays(**constants), *y.shape)

@@ -11,11 +11,13 @@ from minqat.core.op import Array
 from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import CODE, Q12, table_spacing
 from minqat.integer.ops.dense import accumulator_bound, centred_weight
+from minqat.kernels.cpu.integer.codes import launches_in_shorts
 from minqat.kernels.cpu.integer.dense import needs_int64, packed_weight
 from minqat.kernels.cpu.integer.requantize import FIELDS, group_requantizers, read_requantizer, requantize, shifted
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Ints, Items, Longs, Routine, Shorts, convert, gather, invoke, load, offset, store
 from minqat.kernels.cpu.movement import copy
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program
 from minqat.kernels.integer_formulas import Whole, between
 from minqat.kernels.primitives import LANES, inline
 
@@ -73,7 +75,7 @@ def _with_rises(table: Array) -> Array:
     return np.array([table_spacing(table, Q12), *entries.flat], np.int32)
 
 
-@launches("int_lstm")
+@launches_in_shorts("int_lstm")
 def lstm(
     program: Program, projected: Array, first_hidden: Array | None, first_cell: Array | None, y: Array, cell: Array,
     *, grids: Sequence[Any], out: QParams, cell_grid: QParams, weight: Array, recurrent_multiplier: Array,
@@ -93,7 +95,7 @@ def lstm(
     )
     constants = packed, starts, np.ascontiguousarray(recurrent_multiplier), scalars, requantizers
     tables = _with_rises(sigmoid_table), _with_rises(tanh_table)
-    scratch = program.scratch(4 * batch * width, 8), program.scratch(4 * batch * width)
+    scratch = program.scratch(4 * batch * width, packed.dtype), program.scratch(4 * batch * width)
     program.add(
         _lstm, product, projected, *constants, *tables, hidden, cell, y, *scratch, *y.shape, hidden.shape[1] // 2
     )

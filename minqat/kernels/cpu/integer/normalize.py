@@ -10,7 +10,9 @@ import numpy as np
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams
 from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, HIDDEN_CODE, RECIPROCAL_BITS, attention_bounds
+from minqat.kernels.cpu.integer.codes import launches_in_shorts
 from minqat.kernels.cpu.integer.requantize import FIELDS, NARROW, group_requantizers, read_requantizer, requantize
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import (
     Ints,
     Items,
@@ -30,7 +32,7 @@ from minqat.kernels.cpu.lanes import (
     total,
 )
 from minqat.kernels.cpu.movement import copy
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program
 from minqat.kernels.integer_formulas import between, exponent_of, gained, inverse_deviation, probability
 from minqat.kernels.primitives import LANES, maximum, where
 
@@ -67,7 +69,7 @@ def _layer_norm(
                     store(y, at, requantize(gained(spread, inverses[row], gains, biases), requantizer), n)
 
 
-@launches("int_layer_norm")
+@launches_in_shorts("int_layer_norm")
 def layer_norm(
     program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, gain: Array, bias: Array,
     epsilon: Array, precision: int, multiplier: Array, shift: Array,
@@ -77,7 +79,7 @@ def layer_norm(
     constants = np.full((groups, width), gain), np.full((groups, width), bias), np.full(groups, epsilon)
     narrow = width * max(-grids[0].qmin, grids[0].qmax) ** 2 < NARROW
     moments = np.zeros(2 * _BLOCK, np.int32 if narrow else np.int64)
-    buffers = group_requantizers(out, groups, multiplier, shift), y, moments, program.scratch(_BLOCK, 8)
+    buffers = group_requantizers(out, groups, multiplier, shift), y, moments, program.scratch(_BLOCK, np.int64)
     program.add(_layer_norm, x, *constants, *buffers, x.size // (groups * width), groups, width, precision)
 
 
@@ -129,7 +131,7 @@ def _softmax(
             store(y, start + i, convert(load(row, i, LANES), np.int16), width - i)
 
 
-@launches("int_softmax")
+@launches_in_shorts("int_softmax")
 def softmax(
     program: Program, x: Array, *buffers: Array, grids: Sequence[QParams], out: QParams, threshold: Any = 0,
     **scoring: Array,
@@ -187,7 +189,7 @@ def _attention(
                 )
 
 
-@launches("int_attention")
+@launches_in_shorts("int_attention")
 def attention(
     program: Program, query: Array, key: Array, value: Array, y: Array, *, grids: Sequence[QParams], out: QParams,
     heads: int, causal: bool, shared_value: bool, multiplier: Array, shift: Array, **scoring: Any,
@@ -200,6 +202,6 @@ def attention(
         group_requantizers(out, 1, multiplier, shift),
         np.concatenate([g.zero_point for g in grids]),
     )
-    buffers = query, key, value, y, rows, program.scratch(value_width, 8)
+    buffers = query, key, value, y, rows, program.scratch(value_width, np.int64)
     sizes = batch, heads, query.shape[1], keys, rows.shape[1], width, value_width, shared_value, causal
     program.add(_attention, _probabilities.compiled(rows.dtype).address, *constants, *buffers, *sizes)

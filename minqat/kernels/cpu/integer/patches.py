@@ -7,8 +7,10 @@ from typing import Any
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams
 from minqat.integer.ops.patches import patch_sources
+from minqat.kernels.cpu.integer.codes import launches_in_shorts
+from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Ints, Shorts, offset
-from minqat.kernels.cpu.program import Kernel, Program, launches
+from minqat.kernels.cpu.program import Program
 from minqat.kernels.formulas import larger
 
 
@@ -35,11 +37,11 @@ def _row_max(x: Shorts, y: Shorts, rows: int, width: int) -> None:
         y[row] = best
 
 
-@launches("int_patches")
+@launches_in_shorts("int_patches")
 def patches(program: Program, x: Array, y: Array, *, grids: object, out: QParams, **window: Any) -> None:
     (batch, channels, height, width), area = x.shape, y.shape[4]
     sources, sizes = patch_sources((height, width), **window), (height * width, y.shape[1] * y.shape[2], area)
     program.add(_patches, out.zero_point[0], x, y, sources, batch, channels, *sizes)
 
 
-launches("int_row_max")(lambda program, x, y, grids, out: program.add(_row_max, x, y, y.size, x.shape[-1]))
+launches_in_shorts("int_row_max")(lambda program, x, y, grids, out: program.add(_row_max, x, y, y.size, x.shape[-1]))

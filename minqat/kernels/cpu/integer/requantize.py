@@ -15,7 +15,7 @@ from minqat.core.op import Array
 from minqat.formats.qparams import QParams, by_group
 from minqat.kernels.cpu.lanes import Items, convert, load
 from minqat.kernels.integer_formulas import Whole, clamp
-from minqat.kernels.primitives import LANES, coerce, inline
+from minqat.kernels.primitives import LANES, coerce, inline, like
 
 Requantizer: TypeAlias = Any  # (boost, multiplier, half, shift, zero point, lowest code, highest code)
 FIELDS = 7
@@ -75,11 +75,20 @@ def _scaled(_: Any, total: Any, boost: Any, multiplier: Any) -> Any:
     return total(total, boost, multiplier), generate
 
 
+@intrinsic
+def narrowed(_: Any, limit: Any) -> Any:
+    """A code, or lanes of them, as int16."""
+    result = like(limit, types.int16)
+    return result(limit), lambda context, builder, _, values: builder.trunc(values[0], context.get_value_type(result))
+
+
 @inline
 def shifted(total: Whole, requantizer: Requantizer) -> Whole:
     """The codes of a total that is already multiplied."""
     _, _, half, shift, zero_point, low, high = requantizer
-    return convert(clamp(((total + half) >> shift) + zero_point, low, high), np.int16)
+    codes = ((total + half) >> shift) + zero_point
+    # Narrowing with saturation is one instruction, and leaves half as many registers to clamp.
+    return clamp(convert(clamp(codes, -(2**15), 2**15 - 1), np.int16), narrowed(low), narrowed(high))
 
 
 @inline
