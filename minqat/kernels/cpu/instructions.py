@@ -86,6 +86,19 @@ def add_quads(builder: Any, codes: Any, weights: Any, sums: Any) -> Any:
     return _by_register(builder, emit, codes, weights, sums)
 
 
+def top_of_low_product(builder: Any, words: Any, factors: Any) -> Any:
+    """(the word's low 16 bits, unsigned, times a factor below 2**16) >> 16."""
+    if not AVX2:
+        low = builder.and_(words, constant(words.type, 0xFFFF))
+        return builder.lshr(builder.mul(low, factors), constant(words.type, 16))
+
+    def emit(a: Any, b: Any) -> Any:
+        shorts = _seen_as(builder, _I16, a, b)
+        return builder.bitcast(call_llvm(builder, _X86.format("pmulhu.w"), shorts[0].type, *shorts), a.type)
+
+    return _by_register(builder, emit, words, factors)
+
+
 def prefetch(builder: Any, pointer: Any, index: Any) -> None:
     address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))

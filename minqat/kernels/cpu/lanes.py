@@ -100,13 +100,13 @@ def offset(_: Any, pointer: Any, index: Any) -> Any:
 
 @intrinsic
 def pointing(_: Any, address: Any, to: Any) -> Any:
-    """An address, or another pointer, as a pointer to a NumPy type."""
+    """An address, or another pointer, as a pointer to a NumPy type, or like a pointer."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         cast = builder.bitcast if isinstance(address, types.CPointer) else builder.inttoptr
         return cast(values[0], context.get_value_type(signature.return_type))
 
-    return types.CPointer(to.instance_type)(address, to), generate
+    return (to if isinstance(to, types.CPointer) else types.CPointer(to.instance_type))(address, to), generate
 
 
 @intrinsic
@@ -123,9 +123,9 @@ def read(_: Any, record: Any, table: Any, index: Any) -> Any:
 
 
 @intrinsic
-def holds_bytes(_: Any, pointer: Any) -> Any:
-    """A constant, so that the other branch is not compiled."""
-    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.dtype.bitwidth == 8)
+def item_size(_: Any, pointer: Any) -> Any:
+    """In bytes. It is a constant, so a branch on it costs nothing."""
+    return types.int64(pointer), lambda *_: _I64(pointer.dtype.bitwidth // 8)
 
 
 @intrinsic

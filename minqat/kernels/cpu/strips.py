@@ -9,13 +9,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minqat.core.op import Array, Shape
 from minqat.kernels.cpu.kernel import Kernel
-from minqat.kernels.cpu.lanes import Codes, Longs, convert, invoke, load, offset, pointing, read, splat, store
+from minqat.kernels.cpu.lanes import (
+    Codes,
+    Longs,
+    convert,
+    invoke,
+    item_size,
+    load,
+    offset,
+    pointing,
+    read,
+    splat,
+    store,
+)
 from minqat.kernels.cpu.program import Program
 from minqat.kernels.primitives import LANES, inline
 from minqat.ops.windows import NO_MARGINS, Window
@@ -26,7 +38,7 @@ POINTWISE = Window((1, 1), (1, 1), NO_MARGINS, (1, 1))
 
 
 class Stage(NamedTuple):
-    """How lines are staged, counted in values. A value becomes (value + add) >> down, and so does the padding's."""
+    """How lines are staged, counted in values. As a byte, a value or the padding becomes (value + add) >> down."""
 
     routine: int
     height: int
@@ -92,6 +104,14 @@ def _fill(staged: Codes, start: int, stop: int, value: int) -> None:
         store(staged, i, convert(splat(value), staged), LANES)
 
 
+@inline
+def _put(staged: Codes, at: int, values: Any, stage: Stage) -> None:
+    if item_size(staged) == 1:
+        store(staged, at, convert((convert(values, np.int16) + stage.add) >> stage.down, staged), LANES)
+    else:
+        store(staged, at, convert(values, staged), LANES)
+
+
 @Kernel
 def pad_lines(fields: Longs, image: Codes, staged: Codes, top: int, lines: int) -> None:
     """It writes whole vectors, in order, so what passes the end of one run is replaced by the next."""
@@ -102,9 +122,11 @@ def pad_lines(fields: Longs, image: Codes, staged: Codes, top: int, lines: int) 
     for line in range(start, stop, together):
         at, size = (line - top) * pitch + stage.left, together * stage.line
         _fill(staged, done, at, padding)
-        for i in range(0, size, LANES):
-            values = convert(load(image, line * stage.line + i, size - i), np.int32)
-            store(staged, at + i, convert((values + stage.add) >> stage.down, staged), LANES)
+        source, whole = offset(image, line * stage.line), size & -LANES
+        for i in range(0, whole, LANES):
+            _put(staged, at + i, load(source, i, LANES), stage)
+        if whole < size:
+            _put(staged, at + whole, load(source, whole, size - whole), stage)
         done = at + size
     _fill(staged, done, lines * pitch, padding)
 

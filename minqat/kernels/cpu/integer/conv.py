@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +25,10 @@ from minqat.kernels.cpu.integer.requantize import (
     load_requantizers,
     read_requantizer,
     requantize,
+    requantize_short,
     requantizer_table,
     shifted,
+    short_requantizers,
 )
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Codes, Ints, Longs, convert, load, offset, pointing, splat, store
@@ -40,14 +42,20 @@ _BIAS, _LIFT, _FIRST, _LAST = range(FIELDS, FIELDS + 4)  # a term's rows, after 
 _FINISHING_WORK = 16  # in products, for each result
 
 
-@Kernel
-def _finish(requantizers: Ints, sums: Ints, y: Codes, targets: Longs, count: int, columns: int) -> None:
-    pitch = (columns + LANES - 1) & -LANES
-    for i in range(0, columns, LANES):
-        requantizer = load_requantizers(requantizers, i, pitch, LANES)
-        for row in range(count):
-            codes = requantize(load(sums, row * pitch + i, LANES), requantizer)
-            store(y, targets[row] + i, convert(codes, y), columns - i)
+def _define_finish(formula: Callable[..., Any]) -> Kernel:
+    @Kernel
+    def finish(requantizers: Ints, sums: Ints, y: Codes, targets: Longs, count: int, columns: int) -> None:
+        pitch = (columns + LANES - 1) & -LANES
+        for i in range(0, columns, LANES):
+            requantizer = load_requantizers(requantizers, i, pitch, LANES)
+            for row in range(count):
+                codes = formula(load(sums, row * pitch + i, LANES), requantizer)
+                store(y, targets[row] + i, convert(codes, y), columns - i)
+
+    return finish
+
+
+_finish, _finish_short = map(_define_finish, (requantize, requantize_short))
 
 
 @Kernel
@@ -135,10 +143,13 @@ def _convolve(
     run = channels * (window.kernel[1] if groups == window.dilation[1] == 1 else 1)
     form = choose_form(centred, source, run, lines if rows.shape[1] == 1 else rows.shape[1], depthwise)
 
-    def pack() -> list[_Packed]:
+    def pack() -> tuple[Kernel, list[_Packed]]:
         bound = accumulator_bound(source, centred, None if bias is None else bias.reshape(groups, outputs))
         is_wide = needs_int64(centred, bound) or len(form.planes) > 1
         requantizers = requantizer_table(out, multiplier, shift, NARROW if is_wide else bound.reshape(shift.shape))
+        finish = _finish if requantizers.dtype == np.int32 else _finish_term
+        if not is_wide and (short := short_requantizers(out, multiplier, shift)) is not None:
+            finish, requantizers = _finish_short, short
         # The zero point moves into the bias, as the product sees it.
         zeros = sum(
             ((source.zero_point + add) >> down).astype(form.dtype).astype(np.int64) << down for add, down in form.planes
@@ -151,7 +162,7 @@ def _convolve(
             firsts = geometry.starts(1)[0, :fold, None] + np.arange(groups) * channels
             panels = dense_panels(folded, firsts.ravel(), (taps[..., None] + np.arange(channels)).ravel(), form.values)
         by_column = np.tile(requantizers.reshape(FIELDS, -1), fold), np.tile(starts.ravel(), fold)
-        return _pack(panels, form, *by_column)
+        return finish, _pack(panels, form, *by_column)
 
     rows = rows * (4 if depthwise else form.dtype.itemsize)
     overrun = SLACK + (amx.ROWS * int(np.diff(rows.ravel()).max(initial=0)) if form.values == amx.DEPTH else 0)
@@ -161,14 +172,15 @@ def _convolve(
         if (not is_ready or readable_bytes(x) < x.nbytes + overrun)
         else ([], [0], 0)
     )
+    finish, packed = program.once(pack, form, fold)
     panels = [
         Panel(
             *(form.product(len(each.initial) // LANES), planes[each.term.plane], program.table(each.term.steps)),
             *(len(each.term.steps), program.address(each.term.weights), program.address(each.initial)),
-            (_finish if each.constants.dtype == np.int32 else _finish_term).compiled(y.dtype).address,
+            finish.compiled(y.dtype).address,
             *(program.address(each.constants), each.column, each.columns),
         )
-        for each in program.once(pack, form, fold)
+        for each in packed
     ]
     followers = [follower(program, fused, y, other) for fused, other in zip(then, others)]
     result = y.reshape(geometry.images[0], geometry.down, rows.shape[1], -1)

@@ -42,7 +42,7 @@ _TABLE_ROWS = 256
 
 
 @Kernel
-def _wide_product(
+def wide_product(
     a: Shorts, a_row: int, a_step: int, b: Longs, b_row: int, initial: Longs, initial_row: int, c: Longs, c_row: int,
     rows: int, columns: int, depth: int,
 ) -> None:  # fmt: skip
@@ -59,7 +59,7 @@ def packed_weight(centred: Array, wide: bool) -> tuple[int, Array]:
     """The product routine, and (..., outputs, inputs) as it reads them: transposed, with an even count of inputs."""
     even = np.pad(centred, [(0, 0)] * (centred.ndim - 1) + [(0, centred.shape[-1] % 2)])
     if wide:
-        return _wide_product.compiled().address, np.ascontiguousarray(even.swapaxes(-1, -2), np.int64)
+        return wide_product.compiled().address, np.ascontiguousarray(even.swapaxes(-1, -2), np.int64)
     pairs = np.ascontiguousarray(even, np.int16).view(np.int32)
     return product_of(np.int32), np.ascontiguousarray(pairs.swapaxes(-1, -2))
 
@@ -136,11 +136,6 @@ def _launch_mix(
 @launches_stored("int_weighted_sum")
 def weighted_sum(program: Program, weights: Array, values: Array, y: Array, **constants: Any) -> None:
     _launch_mix(program, weights, constants["grids"][0].zero_point[0], weights.shape[-1], values, y, **constants)
-
-
-@launches_stored("int_matmul")
-def matmul(program: Program, a: Array, b: Array, y: Array, **constants: Any) -> None:
-    _launch_mix(program, a, constants["grids"][0].zero_point[0], math.prod(a.shape[-2:]), b, y, **constants)
 
 
 @launches_stored("int_sum")

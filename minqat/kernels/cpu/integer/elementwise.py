@@ -30,8 +30,8 @@ from minqat.kernels.cpu.lanes import (
     Routine,
     Shorts,
     convert,
-    holds_bytes,
     invoke,
+    item_size,
     load,
     offset,
     splat,
@@ -96,7 +96,7 @@ def _look_up(
     """`table` points to the entry for 0."""
     for row in range(rows):
         codes, result, done = offset(x, row * x_row), offset(y, row * y_row), 0
-        while PERMUTED and holds_bytes(x) and done + PERMUTED <= size:
+        while PERMUTED and item_size(x) == 1 and done + PERMUTED <= size:
             permute(table, offset(codes, done), offset(result, done))
             done += PERMUTED
         while done + 8 <= size:

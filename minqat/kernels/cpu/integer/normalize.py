@@ -1,19 +1,40 @@
-"""Kernels of integer layer norm, softmax and attention."""
+"""Kernels of integer layer norm and softmax."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams
-from minqat.integer.ops.normalize import EXP_SPACING, EXPONENT_BITS, HIDDEN_CODE, RECIPROCAL_BITS, attention_bounds
-from minqat.kernels.cpu.integer.codes import launches_in_shorts
-from minqat.kernels.cpu.integer.requantize import FIELDS, NARROW, group_requantizers, read_requantizer, requantize
+from minqat.integer.ops.normalize import (
+    BIAS_SHIFT,
+    EXP_SPACING,
+    EXPONENT_BITS,
+    HIDDEN_CODE,
+    INVERSE_BITS,
+    NORMALISED_BITS,
+    RECIPROCAL_BITS,
+    norm_bound,
+)
+from minqat.kernels.cpu.integer.codes import launches_in_shorts, launches_stored
+from minqat.kernels.cpu.integer.requantize import (
+    FIELDS,
+    NARROW,
+    group_requantizers,
+    long_product,
+    placed,
+    read_requantizer,
+    requantize,
+    rounded,
+)
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import (
+    Codes,
+    Doubles,
     Ints,
     Items,
     Longs,
@@ -26,87 +47,159 @@ from minqat.kernels.cpu.lanes import (
     invoke,
     load,
     offset,
+    pointing,
     present,
+    read,
     splat,
     store,
     total,
 )
 from minqat.kernels.cpu.movement import copy
 from minqat.kernels.cpu.program import Program
-from minqat.kernels.integer_formulas import between, exponent_of, gained, inverse_deviation, probability
-from minqat.kernels.primitives import LANES, maximum, where
+from minqat.kernels.integer_formulas import between, gained, inverse_deviation
+from minqat.kernels.primitives import LANES, fma, maximum, minimum, round_down, where
 
-_BLOCK = 16  # rows that go through each requantizer together, so that their roots and divisions overlap
+_BLOCK = 16  # rows that go through each step together, so that their roots and divisions overlap
+_EXACT = 2.0**53  # float64 holds every whole number below this
+_LOW_BITS = 20
+
+
+class _Norm(NamedTuple):
+    finish: int  # (fields, constants, x, y, the rows' totals and inverse deviations, rows)
+    groups: int
+    width: int
+    precision: int
+    constants: int  # how many words of them each group has
 
 
 @Kernel
 def _layer_norm(
-    x: Shorts, gain: Longs, bias: Longs, epsilon: Longs, requantizers: Longs, y: Shorts, moments: Items,
-    inverses: Longs, rows: int, groups: int, width: int, precision: int,
+    fields: Longs, constants: Longs, epsilon: Longs, x: Codes, y: Codes, moments: Items, by_row: Longs, first: int,
+    last: int,
 ) -> None:  # fmt: skip
-    for block in range(0, rows, _BLOCK):
-        count = min(_BLOCK, rows - block)
-        for group in range(groups):
-            start, step, requantizer = (
-                (block * groups + group) * width,
-                groups * width,
-                read_requantizer(requantizers, group * FIELDS),
-            )
+    norm = read(_Norm, fields, 0)
+    width, step = norm.width, norm.groups * norm.width
+    for block in range(first, last, _BLOCK):
+        count = min(_BLOCK, last - block)
+        for group in range(norm.groups):
+            start = block * step + group * width
             for row in range(count):
                 sums, squares = convert(splat(0), np.int32), convert(splat(0), moments)
                 for i in range(0, width, LANES):
                     codes = convert(load(x, start + row * step + i, width - i), np.int32)
                     sums, squares = sums + codes, squares + convert(codes * codes, moments)
-                moments[row], moments[_BLOCK + row] = total(sums), total(squares)
+                by_row[row], moments[row] = total(sums), total(squares)
             for row in range(count):
-                inverses[row] = inverse_deviation(moments[row], moments[_BLOCK + row], width, epsilon[group], precision)
-            for i in range(0, width, LANES):
-                n = width - i
-                gains, biases = load(gain, group * width + i, n), load(bias, group * width + i, n)
-                for row in range(count):
-                    at = start + row * step + i
-                    spread = convert(convert(load(x, at, n), np.int32) * width - moments[row], np.int64)
-                    store(y, at, requantize(gained(spread, inverses[row], gains, biases), requantizer), n)
+                by_row[_BLOCK + row] = inverse_deviation(
+                    by_row[row], moments[row], width, epsilon[group], norm.precision
+                )
+            own = offset(constants, group * norm.constants)
+            invoke(norm.finish, (fields, own, offset(x, start), offset(y, start), by_row, count))
 
 
-@launches_in_shorts("int_layer_norm")
+@Kernel
+def _finish_norm(fields: Longs, constants: Longs, x: Codes, y: Codes, by_row: Longs, count: int) -> None:
+    """The constants are a requantizer, the gains and the biases."""
+    norm, requantizer, gain = read(_Norm, fields, 0), read_requantizer(constants, 0), offset(constants, FIELDS)
+    for i in range(0, norm.width, LANES):
+        n = norm.width - i
+        gains, biases = load(gain, i, n), load(gain, norm.width + i, n)
+        for row in range(count):
+            at = row * norm.groups * norm.width + i
+            spread = convert(convert(load(x, at, n), np.int32) * norm.width - by_row[row], np.int64)
+            codes = requantize(gained(spread, by_row[_BLOCK + row], gains, biases), requantizer)
+            store(y, at, convert(codes, y), n)
+
+
+@Kernel
+def _finish_norm_in_doubles(fields: Longs, constants: Doubles, x: Codes, y: Codes, by_row: Longs, count: int) -> None:
+    """The same bits, several times as fast as in int64. See `_in_doubles` for the constants."""
+    norm, low, high, low_unit = read(_Norm, fields, 0), int(constants[0]), int(constants[1]), constants[2]
+    width, lines, reals = norm.width, offset(constants, 3), pointing(by_row, np.float64)
+    for row in range(count):
+        reals[row], reals[_BLOCK + row] = -by_row[row], by_row[_BLOCK + row] * 2.0 ** (NORMALISED_BITS - INVERSE_BITS)
+    for i in range(0, width, LANES):
+        n = width - i
+        slope, intercept = load(lines, i, n), load(lines, width + i, n)
+        for row in range(count):
+            at = row * norm.groups * width + i
+            spread = fma(convert(convert(load(x, at, n), np.int32), np.float64), width, reals[row])
+            normalised = round_down(fma(spread, reals[_BLOCK + row], 0.5))
+            steps = fma(normalised, slope, intercept)
+            if low_unit:
+                carried = round_down(fma(normalised, load(lines, 2 * width + i, n), load(lines, 3 * width + i, n)))
+                steps = fma(carried, low_unit, steps)
+            # Cutting towards zero is rounding down for all that is not clamped anyway.
+            store(y, at, convert(placed(convert(steps, np.int32) + low, low, high), y), n)
+
+
+def _in_doubles(gain: Array, bias: Array, multiplier: Array, shift: Array, out: QParams) -> Array | None:
+    """For each group: its lowest and highest code, and the line from a normalised value to the steps above the lowest.
+
+    A line that has too many digits is split: its lowest bits make a second one, whose whole part is worth `low_unit`.
+    None if float64 could still lose a digit.
+    """
+    groups, width = gain.shape
+    multiplier, shift, lows, above = (
+        np.full(groups, each)[:, None] for each in (multiplier, shift, out.lows, out.zero_point - out.lows)
+    )
+    most = norm_bound(width, gain, bias) * np.abs(multiplier) + np.ldexp(above + 1.0, shift)
+    split = _LOW_BITS * (most.max() >= _EXACT / 2)
+    # spread * inverse is at most 2 sqrt(width) 2**INVERSE_BITS.
+    fits = 4 * math.sqrt(width) * 2**INVERSE_BITS <= _EXACT and most.max() < 2.0**62
+    if not fits or np.ldexp(most, -shift).max() >= 2**30 or shift.min() < split:
+        return None
+    lines = [gain * multiplier, (bias << BIAS_SHIFT) * multiplier + ((1 << shift) >> 1) + (above << shift)]
+    unit, ends = np.ldexp(1.0, split - shift), (lows, np.full_like(lows, out.qmax))
+    highs, rests = [(line >> split) * unit for line in lines], [line % 2**split / 2**split for line in lines]
+    return np.hstack([*ends, unit * bool(split), *highs, *rests])
+
+
+@launches_stored("int_layer_norm")
 def layer_norm(
     program: Program, x: Array, y: Array, *, grids: Sequence[QParams], out: QParams, gain: Array, bias: Array,
     epsilon: Array, precision: int, multiplier: Array, shift: Array,
 ) -> None:  # fmt: skip
     width = x.shape[-1]
     groups = max(gain.size // width, grids[0].groups, out.groups)
-    constants = np.full((groups, width), gain), np.full((groups, width), bias), np.full(groups, epsilon)
-    narrow = width * max(-grids[0].qmin, grids[0].qmax) ** 2 < NARROW
-    moments = np.zeros(2 * _BLOCK, np.int32 if narrow else np.int64)
-    buffers = group_requantizers(out, groups, multiplier, shift), y, moments, program.scratch(_BLOCK, np.int64)
-    program.add(_layer_norm, x, *constants, *buffers, x.size // (groups * width), groups, width, precision)
+    gain, bias = np.full((groups, width), gain), np.full((groups, width), bias)
+    finish, constants = _finish_norm_in_doubles, _in_doubles(gain, bias, multiplier, shift, out)
+    if constants is None:
+        finish, constants = _finish_norm, np.hstack([group_requantizers(out, groups, multiplier, shift), gain, bias])
+    norm = _Norm(finish.compiled(x.dtype, y.dtype).address, groups, width, precision, constants.shape[1])
+    moments = np.int32 if width * max(-grids[0].qmin, grids[0].qmax) ** 2 < NARROW else np.int64
+    for part in program.parts(x.size // (groups * width), 64 * x.size):
+        buffers = x, y, program.scratch(_BLOCK, moments), program.scratch(2 * _BLOCK, np.int64)
+        tables = np.array(norm), np.ascontiguousarray(constants), np.full(groups, epsilon)
+        program.add(_layer_norm, *tables, *buffers, part.start, part.stop)
 
 
 @Kernel
-def _probabilities(scoring: Longs, scores: Items, seen: int) -> None:
-    """Turn one row into Q0.15, in place. It is padded to whole vectors, and the padding becomes zeros.
-
-    `scoring` holds the multiplier, the shift, and then each entry of the table beside the rise to the next one.
-    """
+def probabilities(scoring: Longs, scores: Items, seen: int) -> None:
+    """Turn one row into Q0.15, in place. It is padded to whole vectors, and the padding becomes zeros."""
+    multiplier, shift, table = scoring[0], scoring[1], offset(scoring, 2)
     peaks, sums = splat(scores[0]), splat(0)
     for i in range(0, seen, LANES):
         peaks = maximum(where(first(seen - i), load(scores, i, LANES), peaks), peaks)
     peak = greatest(peaks)
     for i in range(0, seen, LANES):
-        distance = convert(where(first(seen - i), peak - load(scores, i, LANES), 0), np.int64)
-        exponent = convert(exponent_of(distance, scoring[0], scoring[1]), np.int32)
-        entry = gather(offset(scoring, 2), (exponent & (2**EXPONENT_BITS - 1)) >> EXP_SPACING)
+        distance = where(first(seen - i), peak - load(scores, i, LANES), 0)
+        exponent = minimum(rounded(long_product(distance, multiplier), shift), 31 << EXPONENT_BITS)
+        index = (exponent & (2**EXPONENT_BITS - 1)) >> EXP_SPACING
+        entry = gather(table, index)
         fraction = between(convert(entry, np.int32), convert(entry >> 32, np.int32), exponent, EXP_SPACING)
         exponential = where(first(seen - i), fraction >> (exponent >> EXPONENT_BITS), 0)
         store(scores, i, convert(exponential, scores), LANES)
         sums += convert(exponential, np.int64)
-    reciprocal = (1 << RECIPROCAL_BITS) // total(sums)
+    # Negated, since 2**31 is a reciprocal, and only -2**31 fits int32.
+    negated = -((1 << RECIPROCAL_BITS) // total(sums))
     for i in range(0, seen, LANES):
-        store(scores, i, convert(probability(convert(load(scores, i, LANES), np.int64), reciprocal), scores), LANES)
+        share = rounded(long_product(0 - convert(load(scores, i, LANES), np.int32), negated), RECIPROCAL_BITS - 15)
+        store(scores, i, convert(minimum(share, 2**15 - 1), scores), LANES)
 
 
-def _scoring(score_multiplier: Array, score_shift: Array, exp_table: Array) -> Array:
+def scoring_table(score_multiplier: Array, score_shift: Array, exp_table: Array) -> Array:
+    """The multiplier, the shift, and then each entry of the table beside the rise to the next one."""
     return np.array([score_multiplier, score_shift, *(exp_table[0, :-1] + (np.diff(exp_table[0]) << 32))])
 
 
@@ -139,69 +232,7 @@ def softmax(
     (*masks, y), row = buffers, np.zeros(_padded(x.shape[-1]), np.int32)
     for mask in masks:  # a row of it is read before that row of the result is written
         copy(program, mask, y)
-    normalise, seen = _probabilities.compiled(row.dtype).address, grids[-1].zero_point[0] + [-threshold, threshold]
-    program.add(_softmax, normalise, _scoring(**scoring), x, y if masks else None, y, row, x.size, x.shape[-1], *seen)
-
-
-@Kernel
-def _attention(
-    normalise: Routine, scoring: Longs, requantizer_fields: Longs, zeros: Longs, query: Shorts, key: Shorts,
-    value: Shorts, y: Shorts, rows: Items, mixed: Longs, batch: int, heads: int, queries: int, keys: int, padded: int,
-    width: int, value_width: int, shared: int, causal: int,
-) -> None:  # fmt: skip
-    """`rows` has room for one query's scores and weights, and for a sample's keys and values, transposed."""
-    scores, weights, by_key, by_value = (
-        rows,
-        offset(rows, padded),
-        offset(rows, 2 * padded),
-        offset(rows, (2 + width) * padded),
+    normalise, seen = probabilities.compiled(row.dtype).address, grids[-1].zero_point[0] + [-threshold, threshold]
+    program.add(
+        _softmax, normalise, scoring_table(**scoring), x, y if masks else None, y, row, x.size, x.shape[-1], *seen
     )
-    depth, value_depth = width // heads, value_width if shared else value_width // heads
-    requantizer, nothing = read_requantizer(requantizer_fields, 0), convert(splat(0), rows)
-    for sample in range(batch):
-        for step in range(keys):
-            for k in range(width):
-                by_key[k * padded + step] = key[(sample * keys + step) * width + k] - zeros[1]
-            for k in range(value_width):
-                by_value[k * padded + step] = value[(sample * keys + step) * value_width + k] - zeros[2]
-        for step in range(queries):
-            at, seen = sample * queries + step, keys - queries + step + 1 if causal else keys
-            for head in range(heads):
-                for i in range(0, seen, LANES):
-                    sums = nothing
-                    for k in range(head * depth, (head + 1) * depth):
-                        sums += load(by_key, k * padded + i, LANES) * (query[at * width + k] - zeros[0])
-                    store(scores, i, sums, LANES)
-                invoke(normalise, (scoring, scores, seen))
-                # Heads that share their values are added up before they are mixed, which is exact.
-                for i in range(0, seen, LANES):
-                    earlier = load(weights, i, LANES) if shared and head else nothing
-                    store(weights, i, earlier + load(scores, i, LANES), LANES)
-                start = 0 if shared else head * value_depth
-                for k in range(start, start + value_depth * (not shared or head == heads - 1)):
-                    sums = nothing
-                    for i in range(0, seen, LANES):
-                        sums += load(weights, i, LANES) * load(by_value, k * padded + i, LANES)
-                    mixed[k] = total(sums)
-            for i in range(0, value_width, LANES):
-                store(
-                    y, at * value_width + i, requantize(load(mixed, i, value_width - i), requantizer), value_width - i
-                )
-
-
-@launches_in_shorts("int_attention")
-def attention(
-    program: Program, query: Array, key: Array, value: Array, y: Array, *, grids: Sequence[QParams], out: QParams,
-    heads: int, causal: bool, shared_value: bool, multiplier: Array, shift: Array, **scoring: Any,
-) -> None:  # fmt: skip
-    (batch, keys, width), value_width = key.shape, value.shape[2]
-    narrow = max(attention_bounds(grids, width // heads, keys, heads)) < NARROW
-    rows = np.zeros((2 + width + value_width, _padded(keys)), np.int32 if narrow else np.int64)
-    constants = (
-        _scoring(**scoring),
-        group_requantizers(out, 1, multiplier, shift),
-        np.concatenate([g.zero_point for g in grids]),
-    )
-    buffers = query, key, value, y, rows, program.scratch(value_width, np.int64)
-    sizes = batch, heads, query.shape[1], keys, rows.shape[1], width, value_width, shared_value, causal
-    program.add(_attention, _probabilities.compiled(rows.dtype).address, *constants, *buffers, *sizes)

@@ -73,7 +73,8 @@ def choose_form(centred: Array, source: QParams, run: int, even_rows: int, depth
             return Form("quads", values, (Plane(lowest - source.qmin, 0),))
         if on_tiles or ARM_DOT:  # two products of bytes are faster there than one of pairs
             return Form("quads", values, (Plane((128 + lowest) << 8, 8), Plane(lowest, 0)))
-    kind: indexed.Kind = "short_pairs" if in_bytes and centred.size > _CACHED_WEIGHTS and not depthwise else "pairs"
+    is_streamed = centred.size > _CACHED_WEIGHTS or even_rows == 1
+    kind: indexed.Kind = "short_pairs" if in_bytes and is_streamed and not depthwise else "pairs"
     return Form(kind, 2, (Plane(0, 0),), depthwise)
 
 

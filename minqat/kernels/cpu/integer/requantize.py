@@ -8,14 +8,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
 from numpy.typing import ArrayLike
 
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams, by_group
+from minqat.kernels.cpu.instructions import add_pairs, lanes_of, top_of_low_product
 from minqat.kernels.cpu.lanes import Items, convert, load
 from minqat.kernels.integer_formulas import Whole, clamp
-from minqat.kernels.primitives import LANES, coerce, inline, like
+from minqat.kernels.primitives import LANES, Lanes, coerce, constant, inline, like
 
 Requantizer: TypeAlias = Any  # (boost, multiplier, half, shift, zero point, lowest code, highest code)
 FIELDS = 7
@@ -36,6 +38,21 @@ def requantizer_table(out: QParams, multiplier: ArrayLike, shift: ArrayLike, bou
     if (np.ldexp(np.maximum(bound, 1), boost) < NARROW).all():
         return np.array(np.broadcast_arrays(boost, multiplier << raised, 1 << (rest - 1), rest, *ends), np.int32)
     return np.array(np.broadcast_arrays(0, multiplier, (1 << shift) >> 1, shift, *ends), np.int64)
+
+
+def short_requantizers(out: QParams, multiplier: Array, shift: Array) -> Array | None:
+    """The same for int32 totals, in half the instructions, if the multipliers are as short as 8-bit results need.
+
+    The product then drops only 16 bits, and the zero point is in the half.
+    """
+    zero_point, rest = by_group(out.zero_point), np.minimum(shift - 16, 31)
+    # A longer shift is an idle channel's. It makes any such product 0, and so does a multiplier of 0.
+    multiplier, rest = np.where(rest < 31, multiplier, 0), np.where(rest < 31, rest, 1)
+    if multiplier.min() < 0 or multiplier.max() >= 2**15 or rest.min() < 1:
+        return None
+    half = (2 * zero_point + 1) << (rest - 1)
+    fields = np.broadcast_arrays(0, multiplier, half, rest, 0, by_group(out.lows), out.qmax)
+    return np.array(fields, np.int32) if np.abs(half).max() < 2**30 else None
 
 
 def group_requantizers(out: QParams, groups: int, multiplier: Array, shift: Array, bound: ArrayLike = NARROW) -> Array:
@@ -59,20 +76,65 @@ def load_requantizers(table: Items, at: int, size: int, n: int) -> Requantizer:
 
 
 @intrinsic
-def _scaled(_: Any, total: Any, boost: Any, multiplier: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        x, up, factor = (coerce(context, builder, *pair, total) for pair in zip(values, signature.args))
-        if total.dtype == types.int64:
-            return builder.mul(x, factor)
-        # The even and the odd lanes are multiplied where they lie in their int64s, which saves moving them.
-        long = ir.VectorType(ir.IntType(64), LANES // 2)
-        half, pairs = long([32] * long.count), [builder.bitcast(v, long) for v in (builder.shl(x, up), factor)]
-        even = builder.mul(*[builder.ashr(builder.shl(pair, half), half) for pair in pairs])
-        odd = builder.mul(*[builder.ashr(pair, half) for pair in pairs])
-        tops = x.type([lane + LANES if lane % 2 else lane + 1 for lane in range(LANES)])
-        return builder.shuffle_vector(builder.bitcast(even, x.type), builder.bitcast(odd, x.type), tops)
+def long_product(_: Any, a: Any, b: Any) -> Any:
+    """Lanes times int32 lanes or an int32, in int64. The even lanes come first, and `_halves` restores the order.
 
-    return total(total, boost, multiplier), generate
+    They are multiplied where they lie in their int64s, which saves moving them.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        long = ir.VectorType(ir.IntType(64), LANES // 2)
+        half, factors = long([32] * long.count), (values[0], coerce(context, builder, values[1], b, Lanes(types.int32)))
+
+        def widened(x: Any, parity: int) -> Any:
+            if x.type.element.width == 64:
+                return lanes_of(builder, x, x, range(parity, LANES, 2))
+            # In this very form, LLVM finds x86's short multiply even if a factor is hoisted out of a loop.
+            moved = lanes_of(builder, x, x, [lane | 1 for lane in range(LANES)]) if parity else x
+            return builder.ashr(builder.shl(builder.bitcast(moved, long), half), half)
+
+        products = [builder.mul(*[widened(x, parity) for x in factors]) for parity in (0, 1)]
+        return lanes_of(builder, *products, range(LANES))
+
+    return Lanes(types.int64)(a, b), generate
+
+
+@intrinsic
+def _halves(_: Any, total: Any) -> Any:
+    """The top and the bottom 32 bits of a `long_product`, or of a sum of them."""
+    ints = Lanes(types.int32)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        parts = [lanes_of(builder, values[0], values[0], range(at, at + LANES // 2)) for at in (0, LANES // 2)]
+        words = [builder.bitcast(part, context.get_value_type(ints)) for part in parts]
+        places = [(lane & -2) + LANES * (lane & 1) for lane in range(LANES)]
+        return cgutils.pack_array(builder, [lanes_of(builder, *words, [at + top for at in places]) for top in (1, 0)])
+
+    return types.UniTuple(ints, 2)(total), generate
+
+
+@inline
+def rounded(total: Whole, shift: int) -> Whole:
+    """`round_shift` of long products, in int32. It is exact within 2**29, and beyond that stays beyond it."""
+    total += (1 << shift) >> 1
+    if shift < 4:
+        total, shift = clamp(total, -(2**40), 2**40) << 4, shift + 4
+    top, bottom = _halves(total)
+    if shift >= 32:
+        return clamp(top >> (shift - 32), -(2**30), 2**30)
+    limit = 1 << (shift - 2)
+    return (clamp(top, -limit, limit - 1) << (32 - shift)) | ((bottom >> shift) & ((1 << (32 - shift)) - 1))
+
+
+@intrinsic
+def _top_of_short_product(_: Any, total: Any, multiplier: Any) -> Any:
+    """(total * multiplier) >> 16, for multipliers of 15 bits, from the total's two halves."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        sixteen = constant(values[0].type, 16)
+        return add_pairs(builder, values[0], builder.shl(values[1], sixteen), top_of_low_product(builder, *values))
+
+    return total(total, multiplier), generate
 
 
 @intrinsic
@@ -83,12 +145,34 @@ def narrowed(_: Any, limit: Any) -> Any:
 
 
 @inline
+def placed(codes: Whole, low: Whole, high: Whole) -> Whole:
+    """Clamped, in int16. Narrowing with saturation is one instruction, and leaves half as many registers to clamp."""
+    return clamp(convert(clamp(codes, -(2**15), 2**15 - 1), np.int16), narrowed(low), narrowed(high))
+
+
+@inline
 def shifted(total: Whole, requantizer: Requantizer) -> Whole:
     """The codes of a total that is already multiplied."""
     _, _, half, shift, zero_point, low, high = requantizer
-    codes = ((total + half) >> shift) + zero_point
-    # Narrowing with saturation is one instruction, and leaves half as many registers to clamp.
-    return clamp(convert(clamp(codes, -(2**15), 2**15 - 1), np.int16), narrowed(low), narrowed(high))
+    return placed(((total + half) >> shift) + zero_point, low, high)
+
+
+@inline
+def requantize_short(total: Whole, requantizer: Requantizer) -> Whole:
+    """For a table that `short_requantizers` gave."""
+    _, multiplier, half, shift, _, low, high = requantizer
+    return placed((_top_of_short_product(total, multiplier) + half) >> shift, low, high)
+
+
+def _scaled(total: Whole, boost: Whole, multiplier: Whole) -> Whole:
+    raise NotImplementedError("It is for kernels, which compile the form below that suits the total's type.")
+
+
+@overload(_scaled, jit_options={"forceinline": True}, strict=False)
+def _scaled_by_type(total: Any, boost: Any, multiplier: Any) -> Any:
+    if total.dtype == types.int64:
+        return lambda total, boost, multiplier: total * multiplier
+    return lambda total, boost, multiplier: _halves(long_product(total << boost, multiplier))[0]
 
 
 @inline
