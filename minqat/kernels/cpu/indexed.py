@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from minqat.kernels.cpu.instructions import AVX2, AVX512, VNNI, add_floats, add_pairs, add_quads
+from minqat.kernels.cpu.instructions import AVX2, AVX512, VNNI, add_floats, add_pairs, add_quads, prefetch
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Bytes, Longs, offset
 from minqat.kernels.primitives import LANES, spread
@@ -26,6 +26,9 @@ from minqat.kernels.primitives import LANES, spread
 # Short pairs have weights of one byte, which are widened as they are loaded.
 Kind: TypeAlias = Literal["floats", "quads", "pairs", "short_pairs"]
 PANEL_VECTORS = 2 if AVX512 else 1
+# Large weights are of these kinds, and come from far. The first tiles of a panel each fetch a share of the next one,
+# which follows it in memory.
+_STEP_BYTES, _FETCHERS = {"quads": 4 * LANES, "short_pairs": 2 * LANES}, 4
 _I64 = ir.IntType(64)
 
 
@@ -38,7 +41,7 @@ def _tile(_: Any, form: Any, height: Any, operands: Any) -> Any:
     columns = range(int(vectors))
 
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        a, rows, steps, depth, b, initial, c = cgutils.unpack_tuple(builder, values[2])
+        a, rows, steps, depth, b, initial, c, ahead = cgutils.unpack_tuple(builder, values[2])
 
         def item(start: Any, of_type: Any, index: Any) -> Any:
             return builder.gep(builder.bitcast(start, of_type.as_pointer()), [index])
@@ -60,6 +63,8 @@ def _tile(_: Any, form: Any, height: Any, operands: Any) -> Any:
         with cgutils.for_range(builder, depth) as loop:
             step, at = builder.load(item(steps, _I64, loop.index)), builder.mul(loop.index, _I64(len(columns)))
             right = [weights(builder.add(at, _I64(column))) for column in columns]
+            if kind in _STEP_BYTES:
+                prefetch(builder, ahead, builder.mul(at, _I64(_STEP_BYTES[kind] // _FETCHERS)), locality=2)
             for start, slots in zip(starts, sums):
                 for column, slot in enumerate(slots):
                     factor = left(builder.gep(start, [step]), column)
@@ -78,15 +83,16 @@ def tile_rows(kind: Kind) -> int:
 
 @functools.cache
 def define_product(kind: Kind, vectors: int, depthwise: bool = False) -> Kernel:
-    form, tall = f"{kind} {vectors} {depthwise}", tile_rows(kind)
+    form, tall, step_bytes = f"{kind} {vectors} {depthwise}", tile_rows(kind), _STEP_BYTES.get(kind, 0) * vectors
 
     @Kernel
     def product(
         a: Bytes, rows: Longs, count: int, steps: Longs, depth: int, b: Bytes, initial: Bytes, c: Bytes
     ) -> None:
-        row = 0
+        row, tiles, share = 0, 0, depth * step_bytes // _FETCHERS
         while row < count:
-            operands = a, offset(rows, row), steps, depth, b, initial, offset(c, 4 * LANES * vectors * row)
+            ahead, tiles = offset(b, share * (_FETCHERS + min(tiles, _FETCHERS - 1))), tiles + 1
+            operands = a, offset(rows, row), steps, depth, b, initial, offset(c, 4 * LANES * vectors * row), ahead
             if count - row >= tall and count - row != tall + 2:  # two fours beat a six and a two
                 _tile(form, tall, operands)
                 row += tall

@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from minqat.core.op import Array
 from minqat.kernels.primitives import LANES, call_llvm, constant, mangled
 
 FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
@@ -24,7 +26,7 @@ HAS_QUADS = AVX2 or ARM_DOT
 # Without VNNI, x86 adds a quad's products two at a time in int16, which saturates if their weights' sum passes this.
 QUAD_LIMIT = 128 if AVX2 and not VNNI else None
 QUAD_CODES = (-128, 127) if ARM_DOT else (0, 255)  # what the activations' bytes mean. The weights' are signed
-PERMUTED = 32 * AVX512  # values that `permute` looks up at once, if this CPU can
+PERMUTED = 32 * AVX2  # values that `permute` looks up at once, if this CPU can
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _REGISTER = 16 if AVX512 else 8 if AVX2 else 4  # words
@@ -99,9 +101,10 @@ def top_of_low_product(builder: Any, words: Any, factors: Any) -> Any:
     return _by_register(builder, emit, words, factors)
 
 
-def prefetch(builder: Any, pointer: Any, index: Any) -> None:
+def prefetch(builder: Any, pointer: Any, index: Any, locality: int = 3) -> None:
+    """Into the first cache or, with a locality of 2, the second. No address is wrong."""
     address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(locality), _I32(1))
 
 
 @intrinsic
@@ -116,22 +119,66 @@ def pause(_: Any) -> Any:
     return types.void(), generate
 
 
+def permutable(entries: Array) -> Array:
+    """Tables of 256 int16, each followed by what `permute` needs besides.
+
+    AVX2 looks up 16 bytes at a time, and gives 0 for a negative index. So, for the low bytes and then for the high ones,
+    each row of 16 is kept as its xor with the one before, starting anew at entry 128.
+    """
+    rows = entries.view(np.uint8).reshape(-1, 2, 8, 16, 2).transpose(0, 4, 1, 2, 3)
+    changes = rows ^ np.pad(rows[..., :-1, :], [(0, 0)] * 3 + [(1, 0), (0, 0)])
+    return np.hstack([entries, np.ascontiguousarray(changes).reshape(len(entries), -1).view(np.int16)])
+
+
+def _permuted_words(builder: Any, table: Any, codes: Any) -> Any:
+    vector, name = ir.VectorType(_I16, PERMUTED), "llvm.x86.avx512.vpermi2var.hi.512"
+    index, entries = builder.zext(codes, vector), builder.bitcast(table, vector.as_pointer())
+    parts = [builder.load(builder.gep(entries, [_I64(i)]), align=1) for i in range(8)]
+    found = [call_llvm(builder, name, vector, low, index, high) for low, high in zip(parts[::2], parts[1::2])]
+    for bit in (64, 128):
+        is_set = builder.icmp_signed("!=", builder.and_(index, vector([bit] * PERMUTED)), vector(None))
+        found = [builder.select(is_set, high, low) for low, high in zip(found[::2], found[1::2])]
+    return found[0]
+
+
+def _shuffled_bytes(builder: Any, table: Any, codes: Any, size: int) -> Any:
+    vector = codes.type
+    rows = builder.bitcast(builder.gep(table, [_I64(256)]), ir.VectorType(_I8, 16).as_pointer())
+    index, found = builder.and_(codes, vector([127] * PERMUTED)), [vector(None)] * (2 * size)
+    for number in range(8):
+        for half in range(2 * size):
+            row = builder.load(builder.gep(rows, [_I64(8 * half + number)]), align=1)
+            both = lanes_of(builder, row, row, [*range(16)] * 2)
+            found[half] = builder.xor(found[half], call_llvm(builder, "llvm.x86.avx2.pshuf.b", vector, both, index))
+        index = builder.sub(index, vector([16] * PERMUTED))
+    is_upper = builder.icmp_signed("<", codes, vector(None))
+    planes = [builder.select(is_upper, upper, lower) for lower, upper in zip(found[::2], found[1::2])]
+    mixed = lanes_of(
+        builder, planes[0], planes[-1], [i // size + PERMUTED * (i % size) for i in range(size * PERMUTED)]
+    )
+    return builder.bitcast(mixed, ir.VectorType(ir.IntType(8 * size), PERMUTED))
+
+
 @intrinsic
 def permute(_: Any, table: Any, x: Any, y: Any) -> Any:
-    """y = table[x] for PERMUTED bytes, with all 256 entries of int16 in registers."""
+    """y = table[x] for PERMUTED bytes, in registers. The table is `permutable`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         if PERMUTED and x.dtype.bitwidth == 8:
-            kinds = [ir.VectorType(pointer.type.pointee, PERMUTED) for pointer in values]
-            entries, source, target = (builder.bitcast(at, kind.as_pointer()) for at, kind in zip(values, kinds))
-            vector, name = kinds[0], "llvm.x86.avx512.vpermi2var.hi.512"
-            index = builder.zext(builder.load(source, align=1), vector)
-            parts = [builder.load(builder.gep(entries, [_I64(i)]), align=1) for i in range(8)]
-            found = [call_llvm(builder, name, vector, low, index, high) for low, high in zip(parts[::2], parts[1::2])]
-            for bit in (64, 128):
-                is_set = builder.icmp_signed("!=", builder.and_(index, vector([bit] * PERMUTED)), vector(None))
-                found = [builder.select(is_set, high, low) for low, high in zip(found[::2], found[1::2])]
-            builder.store(builder.trunc(found[0], kinds[2]), target, align=1)
+            source, target = (
+                builder.bitcast(at, ir.VectorType(at.type.pointee, PERMUTED).as_pointer()) for at in values[1:]
+            )
+            codes, size = builder.load(source, align=1), y.dtype.bitwidth // 8
+            found = (
+                _permuted_words(builder, values[0], codes)
+                if AVX512
+                else _shuffled_bytes(builder, values[0], codes, size)
+            )
+            builder.store(
+                found if found.type == target.type.pointee else builder.trunc(found, target.type.pointee),
+                target,
+                align=1,
+            )
         return context.get_dummy_value()
 
     return types.void(table, x, y), generate

@@ -9,8 +9,9 @@ import numpy as np
 from minqat.core.op import Array
 from minqat.kernels import strides
 from minqat.kernels.cpu.kernel import Kernel
-from minqat.kernels.cpu.lanes import Floats, Items, load, splat, store, total
+from minqat.kernels.cpu.lanes import Floats, Items, load, offset, splat, store, total
 from minqat.kernels.cpu.program import Program, launches
+from minqat.kernels.cpu.tiles import SQUARE, transpose_square
 from minqat.kernels.formulas import ZERO, F
 from minqat.kernels.primitives import LANES
 
@@ -20,9 +21,18 @@ def _copy(
     x: Items, y: Items, n0: int, n1: int, n2: int, size: int,
     x0: int, x1: int, x2: int, x_step: int, y0: int, y1: int, y2: int, y_step: int,
 ) -> None:  # fmt: skip
+    rows = n2 - n2 % SQUARE if x2 == y_step == 1 < x_step else 0  # of a transpose, which goes square by square
+    columns = size - size % SQUARE
     for i0 in range(n0):
         for i1 in range(n1):
-            for i2 in range(n2):
+            source, target = offset(x, i0 * x0 + i1 * x1), offset(y, i0 * y0 + i1 * y1)
+            for i2 in range(0, rows, SQUARE):
+                for i in range(0, columns, SQUARE):
+                    transpose_square(offset(source, i * x_step + i2), x_step, offset(target, i2 * y2 + i), y2)
+                for i in range(columns, size):
+                    for row in range(i2, i2 + SQUARE):
+                        target[row * y2 + i] = source[i * x_step + row]
+            for i2 in range(rows, n2):
                 x_at, y_at = i0 * x0 + i1 * x1 + i2 * x2, i0 * y0 + i1 * y1 + i2 * y2
                 if x_step <= 1 and y_step == 1:
                     for i in range(0, size, LANES):

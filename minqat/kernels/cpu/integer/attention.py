@@ -27,17 +27,20 @@ from minqat.kernels.cpu.lanes import (
     Shorts,
     absent,
     convert,
+    gather,
     invoke,
     item_size,
+    lane_numbers,
     load,
     offset,
     pointing,
     read,
+    splat,
     store,
 )
 from minqat.kernels.cpu.matmul import matmul, product_of
 from minqat.kernels.cpu.program import Program
-from minqat.kernels.primitives import LANES, inline
+from minqat.kernels.primitives import LANES, inline, minimum
 
 _BLOCK = 24  # rows
 _RUN = 128  # pairs. So many products of an int16 and a centred byte fit int32
@@ -56,21 +59,31 @@ class _Factor(NamedTuple):
     left_zero: int
 
 
+@inline
+def _part_of_row(row: Shorts, step: int, places: Any, column: int, left: int) -> Any:
+    return convert(load(row, column, left) if step == 1 else gather(row, places), np.int32)
+
+
 @Kernel
 def _pack(
     fields: Longs, b: Shorts, packed: Codes, starts: Codes, b_row: int, b_step: int, depth: int, columns: int
 ) -> None:
-    """Two rows lie side by side in int16, and one after the other in int64. An odd depth gets a row of zeros."""
+    """Two rows make one of pairs, or stay two in int64. An odd depth gets a row of zeros."""
     factor = read(_Factor, fields, 0)
-    step, second = (2, 1) if item_size(packed) == 2 else (1, factor.pitch)
-    for column in range(columns):
-        whole, source, target = 0, offset(b, column * b_step), offset(packed, column * step)
+    for i in range(0, columns, LANES):
+        whole, places = convert(splat(0), starts), minimum(lane_numbers() + i, columns - 1) * b_step
         for k in range(0, depth, 2):
-            upper = source[k * b_row] - factor.zero
-            lower = source[(k + 1) * b_row] - factor.zero if k + 1 < depth else 0
-            target[k * factor.pitch], target[k * factor.pitch + second] = upper, lower
-            whole += upper + lower
-        starts[column] = -factor.left_zero * whole
+            upper = _part_of_row(offset(b, k * b_row), b_step, places, i, columns - i) - factor.zero
+            lower = upper & 0
+            if k + 1 < depth:
+                lower = _part_of_row(offset(b, (k + 1) * b_row), b_step, places, i, columns - i) - factor.zero
+            if item_size(packed) == 4:
+                store(packed, k // 2 * factor.pitch + i, convert((upper & 0xFFFF) | (lower << 16), packed), LANES)
+            else:
+                store(packed, k * factor.pitch + i, convert(upper, packed), LANES)
+                store(packed, (k + 1) * factor.pitch + i, convert(lower, packed), LANES)
+            whole += convert(upper + lower, starts)
+        store(starts, i, whole * -factor.left_zero, LANES)
 
 
 @inline
@@ -116,7 +129,7 @@ def _factor(
     in_runs = sums == np.int64 and right.reach < 256
     in_pairs, pitch = in_runs or sums == np.int32, _padded(columns)
     packed, starts = (
-        program.scratch((depth + 1, pitch), np.int16 if in_pairs else np.int64),
+        program.scratch((depth + 1, pitch), np.int32 if in_pairs else np.int64),
         program.scratch(pitch, sums),
     )
     product = product_of(np.int32) if in_pairs else wide_product.compiled().address

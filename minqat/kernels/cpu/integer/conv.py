@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minqat.core.device import NUMPY
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams, by_group
 from minqat.integer.ops.conv import split_window
@@ -99,7 +100,13 @@ def _pack(panels: Iterable[Columns], form: Form, requantizers: Array, starts: Ar
                 table[_LIFT:, 0] = term.lift, number == 0, number == len(own) - 1
             initial = table[_BIAS] if wraps else np.zeros(table.shape[1], np.int32)
             packed.append(_Packed(term, panel.first, count, initial, table))
-    return packed
+    # All weights lie in one block, in the order in which they are read. The planes of a term share theirs.
+    weights = {id(each.term.weights): each.term.weights for each in packed}
+    block, start = NUMPY.memory.allocate(sum(aligned(each.nbytes) for each in weights.values())), 0
+    for key, own in weights.items():
+        weights[key] = np.ndarray(own.shape, own.dtype, block, start)
+        weights[key][...], start = own, start + aligned(own.nbytes)
+    return [each._replace(term=each.term._replace(weights=weights[id(each.term.weights)])) for each in packed]
 
 
 def _folding(geometry: Geometry, outputs: int, depthwise: bool) -> int:

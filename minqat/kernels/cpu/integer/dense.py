@@ -17,8 +17,10 @@ from minqat.kernels.cpu.integer.codes import launches_stored
 from minqat.kernels.cpu.integer.requantize import (
     NARROW,
     group_requantizers,
+    long_product,
+    placed,
     read_requantizer,
-    shifted,
+    rounded,
 )
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import (
@@ -29,7 +31,6 @@ from minqat.kernels.cpu.lanes import (
     Shorts,
     convert,
     load,
-    offset,
     splat,
     store,
 )
@@ -105,32 +106,31 @@ def embedding(
 
 @Kernel
 def _mix(
-    requantizer_fields: Longs, a: Codes, a_zero: int, factors: Longs, b: Codes, b_zeros: Longs, y: Codes,
-    count: int, a_each: int, rows: int, depth: int, width: int,
+    requantizer_fields: Longs, a: Codes, a_zero: int, factors: Ints, b: Codes, b_zeros: Ints, y: Codes, rows: int,
+    a_row: int, depth: int, width: int, is_narrow: int,
 ) -> None:  # fmt: skip
-    """A stack of products of two activations, where term k of each sum has a multiplier and a zero point of its own."""
-    requantizer = read_requantizer(requantizer_fields, 0)
-    for matrix in range(count):
-        for row in range(rows):
-            left = offset(a, matrix * a_each + row * depth)
-            for i in range(0, width, LANES):
-                sums = splat(0)
-                for k in range(depth):
-                    right = convert(load(b, (matrix * depth + k) * width + i, width - i), np.int64) - b_zeros[k]
-                    sums += right * ((left[k] - a_zero) * factors[k])
-                store(y, (matrix * rows + row) * width + i, convert(shifted(sums, requantizer), y), width - i)
+    """y[row] = a[row] @ b[row], where term k has a multiplier and a zero point of its own."""
+    _, _, _, shift, zero_point, low, high = read_requantizer(requantizer_fields, 0)
+    for row in range(rows):
+        for i in range(0, width, LANES):
+            sums = splat(0)
+            for k in range(depth):
+                right = convert(load(b, (row * depth + k) * width + i, width - i), np.int32) - b_zeros[k]
+                if is_narrow:  # so that the product of two codes fits int32
+                    sums += long_product(right * (a[row * a_row + k] - a_zero), factors[k])
+                else:
+                    sums += long_product(right, factors[k]) * (a[row * a_row + k] - a_zero)
+            store(y, row * width + i, convert(placed(rounded(sums, shift) + zero_point, low, high), y), width - i)
 
 
 def _launch_mix(
-    program: Program, a: Array, a_zero: int, a_each: int, b: Array, y: Array,
+    program: Program, a: Array, a_zero: int, a_row: int, b: Array, y: Array,
     *, grids: Sequence[QParams], out: QParams, multiplier: Array, shift: Array,
 ) -> None:  # fmt: skip
-    count, (depth, width) = math.prod(b.shape[:-2]), b.shape[-2:]
-    factors, zeros = (np.full(depth, each, np.int64) for each in (multiplier, grids[-1].zero_point))
+    (depth, width), is_narrow = b.shape[-2:], math.prod(grid.reach for grid in grids) < NARROW
+    factors, zeros = (np.full(depth, each, np.int32) for each in (multiplier, grids[-1].zero_point))
     requantizer = group_requantizers(out, 1, np.array(1), shift)
-    program.add(
-        _mix, requantizer, a, a_zero, factors, b, zeros, y, count, a_each, y.size // (count * width), depth, width
-    )
+    program.add(_mix, requantizer, a, a_zero, factors, b, zeros, y, y.size // width, a_row, depth, width, is_narrow)
 
 
 @launches_stored("int_weighted_sum")

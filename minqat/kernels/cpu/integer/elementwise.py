@@ -11,8 +11,8 @@ import numpy as np
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import CODE, interpolate, table_spacing
-from minqat.kernels.cpu.instructions import PERMUTED, permute
-from minqat.kernels.cpu.integer.codes import as_stored, origin
+from minqat.kernels.cpu.instructions import PERMUTED, permutable, permute
+from minqat.kernels.cpu.integer.codes import BYTE, as_stored, origin
 from minqat.kernels.cpu.integer.requantize import (
     FIELDS,
     NARROW,
@@ -126,7 +126,8 @@ def _table_routine(
 ) -> tuple[int, Sequence[Array]]:
     def stored() -> Array:
         whole = whole_table(table, grids[0]) - CODE.type(origin(out, y))
-        return np.ascontiguousarray(np.pad(whole, [(0, 0), (0, max(0, 256 - whole.shape[1]))]))
+        whole = np.ascontiguousarray(np.pad(whole, [(0, 0), (0, max(0, 256 - whole.shape[1]))]))
+        return permutable(whole) if x.dtype == BYTE else whole
 
     entries = program.once(stored, id(table), grids[0], out)
     return _look_up.compiled(x.dtype, y.dtype).address, list(entries[:, origin(grids[0], x) - grids[0].qmin :])

@@ -17,8 +17,9 @@ from minqat.core.graph import Graph
 from minqat.core.op import Array, Spec
 from minqat.formats.qparams import QParams
 from minqat.integer.network import Network
-from minqat.kernels.cpu.integer.codes import as_stored, narrowest_storage
+from minqat.kernels.cpu.integer.codes import BYTE, as_stored, narrowest_storage
 from minqat.kernels.cpu.integer.fusion import fused
+from minqat.kernels.cpu.integer.tabulation import tabulated
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Codes, Floats, Ints, Longs, convert, load, splat, store, total
 from minqat.kernels.cpu.program import Program
@@ -80,12 +81,23 @@ def _by_group(grid: QParams, codes: Array) -> tuple[Array, tuple[int, int, int]]
 def _stored_graph(network: Network, batch: int) -> Graph:
     """The network's graph, with each tensor in the dtype that it is stored in, and with its ops fused."""
     graph, values = network.graph(batch)
-    grids = {value.key: grid for value, (_, grid) in zip(values, network.values()) if grid}
-    for tensor in (*values, *(output for node in graph.nodes for output in node.outputs)):
-        if (grid := grids.get(tensor.key)) and tensor.dtype != narrowest_storage(grid):
-            tensor.spec = Spec(tensor.shape, narrowest_storage(grid))
-            if tensor.data is not None:
-                tensor.data = np.array(tensor.data - grid.qmin, tensor.dtype, order="C")
+    grids = [grid for _, grid in network.values()]
+    graph, dtypes = tabulated(graph), dict[object, Any]()  # by key, of all but indices
+    leaves = [(value, grid) for value, grid in zip(values, grids) if value.data is not None]
+    for tensor, grid in (*zip(graph.inputs, grids), *leaves):
+        if grid:
+            dtypes[tensor.key] = narrowest_storage(grid)
+            if tensor.data is not None and dtypes[tensor.key] == BYTE:
+                tensor.data = np.array(tensor.data - grid.qmin, BYTE, order="C")
+    for node in graph.nodes:
+        for output, name in zip(node.outputs, ("out", "cell_grid")):
+            dtypes[output.key] = narrowest_storage(node.attrs[name]) if name in node.attrs else dtypes.get(node[0].key)
+    for tensor in (
+        *graph.inputs,
+        *graph.outputs,
+        *(t for node in graph.nodes for t in (*node.operands, *node.outputs)),
+    ):
+        tensor.spec = Spec(tensor.shape, dtypes.get(tensor.key) or tensor.dtype)
     return fused(graph)
 
 

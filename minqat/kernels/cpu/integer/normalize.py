@@ -61,7 +61,9 @@ from minqat.kernels.primitives import LANES, fma, maximum, minimum, round_down, 
 
 _BLOCK = 16  # rows that go through each step together, so that their roots and divisions overlap
 _EXACT = 2.0**53  # float64 holds every whole number below this
+_TO_NORMALISED = 2.0 ** (NORMALISED_BITS - INVERSE_BITS)
 _LOW_BITS = 20
+_SUMMED = 64 * LANES  # exponentials, whose sum in each lane fits int32
 
 
 class _Norm(NamedTuple):
@@ -117,7 +119,7 @@ def _finish_norm_in_doubles(fields: Longs, constants: Doubles, x: Codes, y: Code
     norm, low, high, low_unit = read(_Norm, fields, 0), int(constants[0]), int(constants[1]), constants[2]
     width, lines, reals = norm.width, offset(constants, 3), pointing(by_row, np.float64)
     for row in range(count):
-        reals[row], reals[_BLOCK + row] = -by_row[row], by_row[_BLOCK + row] * 2.0 ** (NORMALISED_BITS - INVERSE_BITS)
+        reals[row], reals[_BLOCK + row] = -by_row[row], by_row[_BLOCK + row] * _TO_NORMALISED
     for i in range(0, width, LANES):
         n = width - i
         slope, intercept = load(lines, i, n), load(lines, width + i, n)
@@ -178,21 +180,26 @@ def layer_norm(
 def probabilities(scoring: Longs, scores: Items, seen: int) -> None:
     """Turn one row into Q0.15, in place. It is padded to whole vectors, and the padding becomes zeros."""
     multiplier, shift, table = scoring[0], scoring[1], offset(scoring, 2)
-    peaks, sums = splat(scores[0]), splat(0)
+    last, peaks, whole = (seen - 1) & -LANES, splat(scores[0]), 0
+    store(scores, last, where(first(seen - last), load(scores, last, LANES), peaks), LANES)
     for i in range(0, seen, LANES):
-        peaks = maximum(where(first(seen - i), load(scores, i, LANES), peaks), peaks)
+        peaks = maximum(load(scores, i, LANES), peaks)
     peak = greatest(peaks)
-    for i in range(0, seen, LANES):
-        distance = where(first(seen - i), peak - load(scores, i, LANES), 0)
-        exponent = minimum(rounded(long_product(distance, multiplier), shift), 31 << EXPONENT_BITS)
-        index = (exponent & (2**EXPONENT_BITS - 1)) >> EXP_SPACING
-        entry = gather(table, index)
-        fraction = between(convert(entry, np.int32), convert(entry >> 32, np.int32), exponent, EXP_SPACING)
-        exponential = where(first(seen - i), fraction >> (exponent >> EXPONENT_BITS), 0)
-        store(scores, i, convert(exponential, scores), LANES)
-        sums += convert(exponential, np.int64)
+    for block in range(0, seen, _SUMMED):
+        sums = convert(splat(0), np.int32)
+        for i in range(block, min(seen, block + _SUMMED), LANES):
+            exponent = rounded(long_product(peak - load(scores, i, LANES), multiplier), shift)
+            exponent = minimum(exponent, 31 << EXPONENT_BITS)
+            entry = gather(table, (exponent & (2**EXPONENT_BITS - 1)) >> EXP_SPACING)
+            fraction = between(convert(entry, np.int32), convert(entry >> 32, np.int32), exponent, EXP_SPACING)
+            exponential = fraction >> (exponent >> EXPONENT_BITS)
+            if i == last:
+                exponential = where(first(seen - i), exponential, 0)
+            store(scores, i, convert(exponential, scores), LANES)
+            sums += exponential
+        whole += total(convert(sums, np.int64))
     # Negated, since 2**31 is a reciprocal, and only -2**31 fits int32.
-    negated = -((1 << RECIPROCAL_BITS) // total(sums))
+    negated = -((1 << RECIPROCAL_BITS) // whole)
     for i in range(0, seen, LANES):
         share = rounded(long_product(0 - convert(load(scores, i, LANES), np.int32), negated), RECIPROCAL_BITS - 15)
         store(scores, i, convert(minimum(share, 2**15 - 1), scores), LANES)

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minqat.core.device import NUMPY
-from minqat.core.op import Array, Spec
+from minqat.core.op import Array
 from minqat.formats.qparams import QParams
 from minqat.kernels.cpu import amx, indexed
 from minqat.kernels.cpu.instructions import ARM_DOT, HAS_QUADS, QUAD_CODES, QUAD_LIMIT
@@ -161,9 +160,9 @@ def terms(panel: Columns, form: Form, wraps: bool) -> list[Term]:
 
 
 def _interleaved(words: Array, form: Form) -> Array:
-    """(words of a column, whole vectors of columns, values in a word), aligned."""
+    """(words of a column, whole vectors of columns, values in a word)."""
     by_word = words.reshape(len(words), -1, min(form.values, 4)).swapaxes(0, 1)
     shape = len(by_word), len(words) + -len(words) % LANES, by_word.shape[2]
-    packed = NUMPY.memory.empty(Spec(shape, np.dtype(np.int16 if form.kind == "pairs" else np.int8)))
+    packed = np.empty(shape, np.int16 if form.kind == "pairs" else np.int8)
     packed[:, : len(words)], packed[:, len(words) :] = by_word, 0
     return packed

@@ -17,7 +17,7 @@ from minqat.formats.qparams import QParams, by_group
 from minqat.kernels.cpu.instructions import add_pairs, lanes_of, top_of_low_product
 from minqat.kernels.cpu.lanes import Items, convert, load
 from minqat.kernels.integer_formulas import Whole, clamp
-from minqat.kernels.primitives import LANES, Lanes, coerce, constant, inline, like
+from minqat.kernels.primitives import LANES, Lanes, call_llvm, coerce, constant, inline, like, mangled
 
 Requantizer: TypeAlias = Any  # (boost, multiplier, half, shift, zero point, lowest code, highest code)
 FIELDS = 7
@@ -89,9 +89,11 @@ def long_product(_: Any, a: Any, b: Any) -> Any:
         def widened(x: Any, parity: int) -> Any:
             if x.type.element.width == 64:
                 return lanes_of(builder, x, x, range(parity, LANES, 2))
-            # In this very form, LLVM finds x86's short multiply even if a factor is hoisted out of a loop.
+            # LLVM finds the short multiply only in this very form, so a fence keeps it from being simplified.
             moved = lanes_of(builder, x, x, [lane | 1 for lane in range(LANES)]) if parity else x
-            return builder.ashr(builder.shl(builder.bitcast(moved, long), half), half)
+            reals = builder.bitcast(moved, ir.VectorType(ir.DoubleType(), long.count))
+            fenced = call_llvm(builder, f"llvm.arithmetic.fence.{mangled(reals.type)}", reals.type, reals)
+            return builder.ashr(builder.shl(builder.bitcast(fenced, long), half), half)
 
         products = [builder.mul(*[widened(x, parity) for x in factors]) for parity in (0, 1)]
         return lanes_of(builder, *products, range(LANES))
@@ -121,7 +123,7 @@ def rounded(total: Whole, shift: int) -> Whole:
         total, shift = clamp(total, -(2**40), 2**40) << 4, shift + 4
     top, bottom = _halves(total)
     if shift >= 32:
-        return clamp(top >> (shift - 32), -(2**30), 2**30)
+        return top >> (shift - 32)  # at most 2**30, since totals are within 2**62
     limit = 1 << (shift - 2)
     return (clamp(top, -limit, limit - 1) << (32 - shift)) | ((bottom >> shift) & ((1 << (32 - shift)) - 1))
 
