@@ -52,6 +52,10 @@ class Device:
         """Whether this GPU replays a plan as one CUDA graph, or by plain launches. Other devices ignore it."""
         self.memory.use_graphs = on
 
+    def use_tensor_cores(self, on: bool) -> None:
+        """Whether integer models loaded from now on use this GPU's tensor cores. Other devices ignore it."""
+        self.memory.use_tensor_cores = on
+
     def __str__(self) -> str:
         return self.kind if self.on_host else f"{self.kind}:{self.ordinal}"
 

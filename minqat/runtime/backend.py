@@ -45,6 +45,7 @@ class Backend:
     threaded = False  # whether micro-batches gain from running on several threads
     smallest_reused = 0  # a tensor of fewer bytes keeps its place in an arena to itself
     use_graphs = True
+    use_tensor_cores = False
 
     def __init__(self, device: Device) -> None:
         self.device = device

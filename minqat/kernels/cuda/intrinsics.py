@@ -6,6 +6,7 @@ for a negative index at every access. A tuple of values is a row of registers.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -273,3 +274,42 @@ def outer_product(_: Any, sums: Any, column: Any, row: Any) -> Any:
         return sums
 
     return _cast_to(sums, sums, column, row)(emit)
+
+
+@intrinsic
+def low_bytes(_: Any, shorts: Any) -> Any:
+    """The low byte of each of an int64's four int16, as one word."""
+
+    def emit(builder: Any, shorts: Any) -> Any:
+        halves = [builder.trunc(builder.lshr(shorts, INT64(bits)), INT32) for bits in (0, 32)]
+        return builder.asm(ir.FunctionType(INT32, [INT32] * 2), "prmt.b32 $0, $1, $2, 0x6420;", "=r,r,r", halves, False)
+
+    return _cast_to(types.int32, types.int64)(emit)
+
+
+_MMA = "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {$0, $1}, {$2}, {$3}, {$4, $5};"
+
+
+@intrinsic
+def warp_product(_: Any, sums: Any, rows: Any, columns: Any) -> Any:
+    """Add products of int8 matrices on the tensor cores. The whole warp must call it.
+
+    rows[i] is this lane's share of 8 rows, and columns[j] of 8 columns: lane 4g + t has words of row or column g. Which
+    terms a word holds is the caller's choice, if both sides agree. The lane's sums[i][2j] and sums[i][2j + 1] are
+    those of row g with columns 2t and 2t + 1.
+    """
+    signature = ir.FunctionType(ir.LiteralStructType([INT32] * 2), [INT32] * 4)
+    # Words go outermost, so that no instruction waits for the one before it.
+    order = list(itertools.product(range(len(rows.dtype)), range(len(rows)), range(len(columns))))
+
+    def emit(builder: Any, sums: Any, rows: Any, columns: Any) -> Any:
+        for word, i, j in order:
+            places = [i, 2 * j], [i, 2 * j + 1]
+            factors = builder.extract_value(rows, [i, word]), builder.extract_value(columns, [j, word])
+            before = [builder.extract_value(sums, place) for place in places]
+            after = builder.asm(signature, _MMA, "=r,=r,r,r,r,r", [*factors, *before], True)
+            for value, place in zip(unpack(builder, after, 2), places):
+                sums = builder.insert_value(sums, value, place)
+        return sums
+
+    return _cast_to(sums, sums, rows, columns)(emit)

@@ -22,7 +22,7 @@ from minqat.kernels.cuda.kernel import THREADS, Kernel
 from minqat.kernels.cuda.program import Argument, Program
 from minqat.kernels.primitives import inline
 
-_gather_quad = gatherer(QUAD)
+gather_quad = gatherer(QUAD)
 
 
 @inline
@@ -36,7 +36,7 @@ def read(values: Any, at: int, left: int) -> Any:
     """Four values, of which those after the first `left` are zero."""
     if left >= QUAD and starts_quad(values, at):
         return load_quad(values, at)
-    return _gather_quad(values, at, 1, max(0, min(left, QUAD)))
+    return gather_quad(values, at, 1, max(0, min(left, QUAD)))
 
 
 @inline

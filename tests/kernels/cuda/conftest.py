@@ -27,6 +27,14 @@ def gpu():
 
 
 @pytest.fixture
+def tensor_cores(gpu):
+    """The back end, with the switch on."""
+    gpu.device.use_tensor_cores(True)
+    yield gpu
+    gpu.device.use_tensor_cores(False)
+
+
+@pytest.fixture
 def emulated(gpu):
     """The driver, for tests that look inside it."""
     if not hasattr(gpu.driver, "counts"):

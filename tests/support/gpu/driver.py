@@ -17,7 +17,7 @@ from tests.support.gpu.translate import instructions, translate
 
 _RUNTIME = Path(__file__).with_name("runtime.c")
 _FLAGS = ["-O1", "-w", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-shared", "-fPIC"]
-_ERRORS = {-1: "a shuffle by part of a warp", -2: "threads that do not meet at a barrier"}
+_ERRORS = {-1: "a shuffle or a matrix product by part of a warp", -2: "threads that do not meet at a barrier"}
 _ALIGNMENT = 256
 _running = threading.RLock()  # a compiled kernel keeps its threads in globals
 

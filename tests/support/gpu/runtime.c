@@ -1,8 +1,8 @@
 /* Runs one kernel, whose translated instructions are in "kernel.inc".
  *
- * A GPU thread is a call of resume() that returns at each barrier or shuffle, and goes on from there when it is
- * called again. A warp runs as far as it can before the next one starts, in either order, so a missing barrier
- * gives a wrong result. Every access is checked for range and alignment.
+ * A GPU thread is a call of resume() that returns at each barrier, shuffle or matrix product, and goes on from there
+ * when it is called again. A warp runs as far as it can before the next one starts, in either order, so a missing
+ * barrier gives a wrong result. Every access is checked for range and alignment.
  */
 #include <fenv.h>
 #include <stdint.h>
@@ -14,7 +14,7 @@ typedef int8_t s8; typedef int16_t s16; typedef int32_t s32; typedef int64_t s64
 typedef float f32; typedef double f64;
 
 enum { WARP = 32, MAX_THREADS = 1024, MAX_SHARED = 256 << 10 };
-enum State { RUNNING, FINISHED, AT_BARRIER, AT_SHUFFLE, FAULTED };
+enum State { RUNNING, FINISHED, AT_BARRIER, AT_SHUFFLE, AT_PRODUCT, FAULTED };
 enum Error { PART_OF_A_WARP = -1, DIFFERENT_BARRIERS = -2 }; /* a positive error is the line of a bad access */
 
 typedef struct { u64 start, stop; } Range;
@@ -45,6 +45,39 @@ static f32 fma_down(f32 a, f32 b, f32 c) {
 }
 
 static inline u64 low_bits(u32 count) { return count >= 64 ? ~0ull : (1ull << count) - 1; }
+
+/* prmt: each nibble of the selector picks one of eight bytes, and its top bit asks for that byte's sign alone. */
+static inline u32 permuted(u32 low, u32 high, u32 selector) {
+    u32 result = 0;
+    for (int i = 0; i < 4; i++, selector >>= 4) {
+        s8 byte = ((u64)high << 32 | low) >> 8 * (selector & 7);
+        result |= (u32)(u8)(selector & 8 ? byte >> 7 : byte) << 8 * i;
+    }
+    return result;
+}
+
+/* mma.m8n8k16 on s8: D = A B + C, with whole matrices. Lanes hold the elements that the PTX ISA gives them under
+ * "Matrix Fragments for mma.m8n8k16", where a group is four lanes. */
+static s8 matrix_a[8][16], matrix_b[16][8];
+static u32 matrix_c[8][8], matrix_d[8][8];
+
+static __attribute__((noinline)) void offer_fragments(u32 lane, u32 a, u32 b, u32 c0, u32 c1) {
+    u32 group = lane >> 2, in_group = lane % 4;
+    for (int i = 0; i < 4; i++) {
+        matrix_a[group][in_group * 4 + i] = a >> 8 * i;
+        matrix_b[in_group * 4 + i][group] = b >> 8 * i;
+    }
+    matrix_c[group][in_group * 2] = c0, matrix_c[group][in_group * 2 + 1] = c1;
+}
+
+static void multiply_matrices(void) {
+    memcpy(matrix_d, matrix_c, sizeof matrix_d);
+    for (int row = 0; row < 8; row++)
+        for (int column = 0; column < 8; column++)
+            for (int k = 0; k < 16; k++) matrix_d[row][column] += matrix_a[row][k] * matrix_b[k][column];
+}
+
+static __attribute__((noinline)) u32 result_fragment(u32 lane, int i) { return matrix_d[lane >> 2][lane % 4 * 2 + i]; }
 
 static void *shared_at(u32 address, u64 size) {
     return address % size == 0 && address + size <= shared_bytes ? shared + address : 0;
@@ -78,20 +111,21 @@ static inline u64 in_order(u64 index, u64 count, int reversed) { return reversed
 /* Until each of its threads has finished or waits at a barrier. */
 static int run_warp(u32 first, int reversed) {
     for (;;) {
-        int shuffling = 0;
+        int meeting = 0;
         for (int i = 0; i < WARP; i++) {
             u32 number = first + in_order(i, WARP, reversed);
             Thread *thread = threads + number;
             if (thread->state == RUNNING) thread->state = resume(thread, number);
             if (thread->state == FAULTED) return thread->line;
-            shuffling += thread->state == AT_SHUFFLE;
+            meeting += thread->state == AT_SHUFFLE || thread->state == AT_PRODUCT;
         }
-        if (!shuffling) return 0;
+        if (!meeting) return 0;
+        enum State reason = threads[first].state;
         for (Thread *thread = threads + first; thread < threads + first + WARP; thread++) {
-            if (thread->state != AT_SHUFFLE || thread->line != threads[first].line) return PART_OF_A_WARP;
+            if (meeting < WARP || thread->line != threads[first].line) return PART_OF_A_WARP;
             thread->state = RUNNING;
         }
-        memcpy(shuffled, offered, sizeof shuffled);
+        if (reason == AT_PRODUCT) multiply_matrices(); else memcpy(shuffled, offered, sizeof shuffled);
     }
 }
 

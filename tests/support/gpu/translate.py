@@ -90,6 +90,14 @@ def _shuffle(i):
     return f"offered[lane] = {i[1]}; PAUSE({i.line}, AT_SHUFFLE) {i.result(f'shuffled[lane ^ {i[2]} % WARP]')}"
 
 
+@rule("mma", "sync aligned m8n8k16 row col")
+def _matrix_product(i):
+    assert i.modifiers == ["sync", "aligned", "m8n8k16", "row", "col"] and i.types == ["s32", "s8", "s8", "s32"]
+    (a,), (b,), (c0, c1), (d0, d1) = (i.members(index) for index in (1, 2, 3, 0))
+    offer = f"offer_fragments(lane, {a}, {b}, {c0}, {c1}); PAUSE({i.line}, AT_PRODUCT)"
+    return f"{offer} {d0} = result_fragment(lane, 0); {d1} = result_fragment(lane, 1);"
+
+
 @rule("ld", "param global shared v2 v4")
 def _load(i):
     if "param" in i.modifiers:
@@ -180,6 +188,11 @@ def _dot(i):
     left, right = (f"{kind[0]}8" for kind in i.types)
     products = [f"({left})({i[1]} >> {shift}) * ({right})({i[2]} >> {shift})" for shift in (0, 8, 16, 24)]
     return i.result(" + ".join([*products, i[3]]))
+
+
+@rule("prmt")
+def _permute(i):
+    return i.result(f"permuted({i[1]}, {i[2]}, {i[3]})")
 
 
 @rule("neg")

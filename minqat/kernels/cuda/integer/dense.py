@@ -9,14 +9,23 @@ from typing import Any
 import numpy as np
 
 from minqat.core.op import Array
-from minqat.formats.qparams import QParams, by_group
-from minqat.integer.ops.dense import centred_weight, embedding_table
+from minqat.formats.qparams import QParams
+from minqat.integer.ops.dense import embedding_table
 from minqat.kernels.cuda.dense import table_edges
-from minqat.kernels.cuda.integer.requantize import own_field, requantize, requantizer_at, requantizer_table, shifted
+from minqat.kernels.cuda.integer import tensor_cores
+from minqat.kernels.cuda.integer.products import (
+    Product,
+    by_term,
+    byte_centre,
+    empty_square,
+    output_code,
+    padded,
+    write_square,
+)
+from minqat.kernels.cuda.integer.requantize import requantizer_at, requantizer_table, shifted
 from minqat.kernels.cuda.intrinsics import (
     QUAD,
     barrier,
-    each,
     load_quad,
     offset,
     outer_product,
@@ -28,47 +37,17 @@ from minqat.kernels.cuda.intrinsics import (
 from minqat.kernels.cuda.kernel import THREADS, Ints, Kernel, Longs, Shorts, ShortsOut
 from minqat.kernels.cuda.memory import DeviceArray
 from minqat.kernels.cuda.program import Program, ceil_divide, launches
-from minqat.kernels.cuda.threads import position, read, write
+from minqat.kernels.cuda.threads import position, read
 from minqat.kernels.primitives import inline
 
 _HEIGHT, _WIDTH, _WORDS = 128, 32, 8  # of a tile, and its depth in words of four terms
 _PANEL_ROW = _HEIGHT + QUAD
 
 
-def byte_centre(grid: QParams) -> int:
-    """Less this, the codes of a grid of up to 8 bits are int8."""
-    return grid.qmin + 128
-
-
-def fits_dp4a(centred: Array, *grids: QParams) -> bool:
-    """Whether both sides are int8, and no sum of their products can overflow int32."""
-    narrow = all(grid.bits <= 8 for grid in grids) and centred.min() >= -128 and centred.max() <= 127
-    return bool(narrow and centred.shape[-1] < 2**17)
-
-
-def by_term(centred: Array, narrow: bool) -> Array:
-    """(..., outputs, inputs) transposed, in int32 words of one term each or, if `narrow`, of four."""
-    words = _padded(centred, -1, QUAD).astype(np.int8, order="C").view(np.int32) if narrow else centred
-    return np.ascontiguousarray(words.swapaxes(-1, -2), np.int32)
-
-
-def _padded(array: Array, axis: int, multiple: int) -> Array:
-    margins = [(0, 0)] * array.ndim
-    margins[axis] = 0, -array.shape[axis] % multiple
-    return np.pad(array, margins)
-
-
 @inline
 def _packed(codes: Any, centre: int) -> int:
     a, b, c, d = codes
     return (a - centre) & 255 | ((b - centre) & 255) << 8 | ((c - centre) & 255) << 16 | (d - centre) << 24
-
-
-@inline
-def _output(total: int, column: int, requantizers: Longs) -> int:
-    """The requantizer also holds where the sum starts: the bias, and what the input's zero point adds."""
-    requantizer = requantizer_at(requantizers, column)
-    return requantize(total + own_field(requantizer, 0), requantizer)
 
 
 @Kernel
@@ -82,8 +61,7 @@ def _int_linear(
     tile, group = split(rest, groups)
     band, lane = split(thread(), _WORDS)
     top, left, columns = tile * _HEIGHT, strip * _WIDTH + QUAD * lane, strips * _WIDTH
-    panel, zero = shared_memory(np.int32), np.int32(0)
-    sums = (zero, zero, zero, zero), (zero, zero, zero, zero), (zero, zero, zero, zero), (zero, zero, zero, zero)
+    panel, sums = shared_memory(np.int32), empty_square()
     for start in range(0, words, _WORDS):
         term = QUAD * (start + lane)
         for number in range(_HEIGHT * _WORDS // THREADS):
@@ -95,14 +73,9 @@ def _int_linear(
             across = load_quad(weight, (group * words + start + word) * columns + left)
             sums = outer_product(sums, load_quad(panel, word * _PANEL_ROW + QUAD * band), across)
         barrier()
-    top, mine, square = top + QUAD * band, requantizer_at(requantizers, group * columns + left), (0, 1, 2, 3)
-    first, second = each(_output, sums[0], square, mine), each(_output, sums[1], square, mine)
-    third, fourth = each(_output, sums[2], square, mine), each(_output, sums[3], square, mine)
-    y, step = offset(y, (top * groups + group) * outputs + left), groups * outputs
-    write(y, 0, first, outputs - left if top < rows else 0)
-    write(y, step, second, outputs - left if top + 1 < rows else 0)
-    write(y, 2 * step, third, outputs - left if top + 2 < rows else 0)
-    write(y, 3 * step, fourth, outputs - left if top + 3 < rows else 0)
+    top, mine = top + QUAD * band, requantizer_at(requantizers, group * columns + left)
+    y = offset(y, (top * groups + group) * outputs + left)
+    write_square(y, groups * outputs, sums, mine, rows - top, outputs - left)
 
 
 @Kernel
@@ -122,21 +95,16 @@ def _int_linear_wide(
         group, total = split(row, groups)[1], 0
         for term in range(inputs):
             total += x[row * inputs + term] * weight[(group * inputs + term) * outputs + column]
-        y[row * outputs + column] = _output(total, group * outputs + column, requantizers)
+        y[row * outputs + column] = output_code(total, group * outputs + column, requantizers)
 
 
-def linear_jobs(
-    program: Program, *, grids: Sequence[QParams], out: QParams, weight: Array, multiplier: Array, shift: Array,
-    bias: Array | None = None, weight_zero: Array | None = None,
-) -> Callable[[DeviceArray, DeviceArray], None]:  # fmt: skip
+def linear_jobs(program: Program, product: Product) -> Callable[[DeviceArray, DeviceArray], None]:
     """A function that adds the layer's job on (x, y). All such jobs share one packed weight."""
-    centred, (outputs, inputs) = centred_weight(weight, weight_zero), weight.shape[-2:]
-    groups, narrow = math.prod(weight.shape[:-2]), fits_dp4a(centred, grids[0])
-    centre = byte_centre(grids[0]) if narrow else 0
-    start = (0 if bias is None else bias) + (centre - by_group(grids[0].zero_point)) * centred.sum(-1)
-    words, requantizers = by_term(centred, narrow), requantizer_table(out, multiplier, shift, start)
+    groups, inputs, outputs, narrow = product.groups, product.inputs, product.outputs, product.is_narrow
+    centre = byte_centre(product.source) if narrow else 0
+    words, requantizers = by_term(product.centred, narrow), product.requantizers(centre)
     if narrow:
-        words, requantizers = _padded(_padded(words, -2, _WORDS), -1, _WIDTH), _padded(requantizers, -2, _WIDTH)
+        words, requantizers = padded(padded(words, -2, _WORDS), -1, _WIDTH), padded(requantizers, -2, _WIDTH)
     constants = program.constant(words), program.constant(requantizers)
 
     def add(x: DeviceArray, y: DeviceArray) -> None:
@@ -151,7 +119,13 @@ def linear_jobs(
     return add
 
 
-launches("int_linear")(lambda program, x, y, **constants: linear_jobs(program, **constants)(x, y))
+@launches("int_linear")
+def linear(program: Program, x: DeviceArray, y: DeviceArray, **constants: Any) -> None:
+    product = Product(**constants)
+    if program.backend.use_tensor_cores and tensor_cores.takes(product):
+        tensor_cores.add_linear(program, product, x, y)
+    else:
+        linear_jobs(program, product)(x, y)
 
 
 @Kernel
@@ -199,7 +173,7 @@ def _add_mix(
 
 
 @launches("int_weighted_sum", "int_matmul")
-def product(program: Program, a: DeviceArray, b: DeviceArray, y: DeviceArray, **constants: Any) -> None:
+def matmul(program: Program, a: DeviceArray, b: DeviceArray, y: DeviceArray, **constants: Any) -> None:
     _add_mix(program, a, b, y, b.shape[-2], b.shape[-1], **constants)
 
 

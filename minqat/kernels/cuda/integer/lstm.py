@@ -11,7 +11,7 @@ from minqat.core.op import Array
 from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import Q12, table_spacing
 from minqat.integer.ops.dense import centred_weight
-from minqat.kernels.cuda.integer.dense import by_term, byte_centre, fits_dp4a
+from minqat.kernels.cuda.integer.products import by_term, byte_centre, fits_bytes
 from minqat.kernels.cuda.integer.requantize import (
     own_field,
     padded_table,
@@ -101,7 +101,7 @@ def lstm(
     (batch, steps, width), centred, hiddens = y.shape, centred_weight(weight, weight_zero), (grids[1] or out, out)
     require_shared_memory(program, width, 6 * width)
     from_input, *kept, from_candidate, to_tanh, to_hidden = multiplier
-    centres, narrow = [byte_centre(grid) for grid in hiddens], fits_dp4a(centred, *hiddens)
+    centres, narrow = [byte_centre(grid) for grid in hiddens], fits_bytes(centred, *hiddens)
     starts = [(centre - grid.zero_point[0]) * centred.sum(1) for centre, grid in zip(centres, hiddens)]
     requantizers = [
         requantizer_table(Q12, from_input, shift[0], grids[0].zero_point[0]),
