@@ -9,6 +9,7 @@ from typing import Any
 
 from cuda import pathfinder
 
+from minqat.kernels.cuda.memory import Block
 from minqat.kernels.cuda.program import Gemm
 
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper, and more than older GPUs ask for
@@ -16,7 +17,7 @@ _ALLOC_FAILED = 3
 
 
 class Blas:
-    def __init__(self, library: ctypes.CDLL, workspace: int) -> None:
+    def __init__(self, library: ctypes.CDLL, workspace: Block) -> None:
         matrix: list[Any] = [c_void_p, c_int, c_longlong]
         scalar, problem = POINTER(c_float), [c_int] * 5
         library.cublasSetStream_v2.argtypes = [c_void_p, c_void_p]
@@ -26,7 +27,7 @@ class Blas:
         self._call("cublasCreate_v2", ctypes.byref(self._handle))
 
     @staticmethod
-    def open(allocate: Callable[[int], int]) -> Blas | None:
+    def open(allocate: Callable[[int], Block]) -> Blas | None:
         try:
             path = pathfinder.load_nvidia_dynamic_lib("cublas").abs_path
         except pathfinder.DynamicLibNotFoundError:
@@ -41,6 +42,6 @@ class Blas:
         """The default math mode keeps all of float32's bits: it does not use TF32."""
         self._call("cublasSetStream_v2", self._handle, stream)
         # Setting the stream forgets the workspace, and without one cuBLAS allocates inside a graph.
-        self._call("cublasSetWorkspace_v2", self._handle, self._workspace, _WORKSPACE_BYTES)
+        self._call("cublasSetWorkspace_v2", self._handle, self._workspace.address, _WORKSPACE_BYTES)
         operands = c_float(1), a, *problem.a, b, *problem.b, c_float(problem.beta), c, *problem.c
         self._call("cublasSgemmStridedBatched", self._handle, *problem[:5], *operands, problem.count_)

@@ -1,11 +1,12 @@
 """All that minqat asks of NVIDIA's driver. The tests put a PTX interpreter in its place.
 
-Everything runs in order on one stream of the GPU's primary context, and only `synchronize` and `download`
-wait for it. The calls are those of the CUDA driver API, through NVIDIA's `cuda.bindings`.
+Everything runs in order on one stream of the GPU's primary context. Only `synchronize` and `download` wait for it, and
+an allocation that needs freed memory back. The calls are those of the CUDA driver API, through `cuda.bindings`.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -21,10 +22,11 @@ from minqat.core.errors import MinqatError
 from minqat.core.op import Array
 from minqat.kernels.cuda.blas import Blas
 from minqat.kernels.cuda.kernel import CAPABILITY
+from minqat.kernels.cuda.memory import Block
 from minqat.kernels.cuda.program import Gemm
 
 _DRIVER_VERSION = 13000  # the PTX comes from CUDA 13's compiler
-_POOLED_BYTES = 256 << 20  # freed memory that is kept for the next allocation
+_KEPT_BYTES = 256 << 20  # of freed memory, that need not go back to the driver at once
 
 
 class CudaError(RuntimeError):
@@ -57,6 +59,61 @@ def count_devices() -> int:
     return _call(cuda.cuDeviceGetCount)
 
 
+class _PooledMemory:
+    """Allocated and freed in the stream's order. A pool of our own leaves the settings of other libraries alone."""
+
+    held_bytes = 0  # the pool limits them itself
+
+    def __init__(self, ordinal: int, stream: Any) -> None:
+        properties = cuda.CUmemPoolProps()
+        properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = ordinal
+        self._pool, self._stream = _call(cuda.cuMemPoolCreate, properties), stream
+        threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        _call(cuda.cuMemPoolSetAttribute, self._pool, threshold, cuda.cuuint64_t(_KEPT_BYTES))
+
+    def allocate(self, nbytes: int) -> int:
+        return int(_call(cuda.cuMemAllocFromPoolAsync, nbytes, self._pool, self._stream))
+
+    def free(self, address: int) -> None:
+        _call(cuda.cuMemFreeAsync, address, self._stream)
+
+    def give_back(self) -> None:
+        _call(cuda.cuStreamSynchronize, self._stream)
+        _call(cuda.cuMemPoolTrimTo, self._pool, 0)
+
+
+class _PlainMemory:
+    """For drivers with no pools, such as those of some virtual GPUs, and of Windows in TCC mode.
+
+    cuMemFree need not wait for the work that uses the memory. It may also wait for the whole context, which would
+    break a capture. The garbage collector frees at any moment, so `free` only takes note.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._sizes: dict[int, int] = {}
+        self._freed: collections.deque[int] = collections.deque()
+        self.held_bytes = 0  # a race between threads can only misjudge when to give them back
+
+    def allocate(self, nbytes: int) -> int:
+        address = int(_call(cuda.cuMemAlloc, nbytes))
+        self._sizes[address] = nbytes
+        return address
+
+    def free(self, address: int) -> None:
+        self.held_bytes += self._sizes.pop(address)
+        self._freed.append(address)
+
+    def give_back(self) -> None:
+        # Another thread may queue work and free its memory during the wait, so count first.
+        count, self.held_bytes = len(self._freed), 0
+        _call(cuda.cuStreamSynchronize, self._stream)
+        for _ in range(count):
+            _call(cuda.cuMemFree, self._freed.popleft())
+
+
 class Driver:
     def __init__(self, ordinal: int) -> None:
         if ordinal >= (count := count_devices()):
@@ -72,19 +129,16 @@ class Driver:
             raise MinqatError(f"cuda:{ordinal} is a {self.name}, but minqat needs compute capability 7.5 or later.")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = _call(cuda.cuDevicePrimaryCtxRetain, device)
+        # Held during a capture. Calls that may wait for the whole context take it too, since they would break one.
         self._lock = threading.RLock()
         with self._current():
             self._stream = self._work = _call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
             # Recording has a stream of its own, so that memory freed meanwhile is not freed by the graph.
             self._recording = _call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            # And memory has a pool of its own, which leaves the settings of other libraries alone.
-            properties = cuda.CUmemPoolProps()
-            properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-            properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            properties.location.id = ordinal
-            self._pool = _call(cuda.cuMemPoolCreate, properties)
-            threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-            _call(cuda.cuMemPoolSetAttribute, self._pool, threshold, cuda.cuuint64_t(_POOLED_BYTES))
+            self._memory: _PooledMemory | _PlainMemory = _PlainMemory(self._stream)
+            if attribute("MEMORY_POOLS_SUPPORTED"):
+                with contextlib.suppress(CudaError):  # a driver may still refuse to make one
+                    self._memory = _PooledMemory(ordinal, self._stream)
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
@@ -99,16 +153,35 @@ class Driver:
         with self._current():
             return _call(function, *arguments)
 
+    def _give_back(self) -> None:
+        """Wait for the stream, and return all freed memory to the driver, unless this thread is capturing."""
+        with self._lock:
+            if self._work is self._stream:
+                with self._current():
+                    self._memory.give_back()
+
+    def _with_room(self, ask: Callable[[], Any]) -> Any:
+        """For a call that takes memory on the GPU, which may be lacking only because we hold on to freed memory."""
+        with self._current():
+            try:
+                return ask()
+            except MemoryError:
+                self._give_back()
+                return ask()
+
     def allocate(self, nbytes: int) -> int:
+        if self._memory.held_bytes > _KEPT_BYTES:
+            self._give_back()
         try:
-            return int(self._ask(cuda.cuMemAllocFromPoolAsync, nbytes, self._pool, self._stream))
+            return self._with_room(lambda: self._memory.allocate(nbytes))
         except DeviceMemoryError:
             raise DeviceMemoryError(f"The {self.name} has no room for {nbytes:,} more bytes.") from None
 
     def free(self, address: int) -> None:
-        """Takes effect after the work that is already queued."""
-        with contextlib.suppress(CudaError):  # after a fault every call fails, and the first failure was raised
-            self._ask(cuda.cuMemFreeAsync, address, self._stream)
+        """Takes effect after the work that is already queued. It takes no lock: the garbage collector calls it."""
+        # After a fault every call fails, and the first failure was raised.
+        with contextlib.suppress(CudaError), self._current():
+            self._memory.free(address)
 
     def pinned(self, nbytes: int) -> Array:
         """Host memory that the GPU reads directly. It is never freed."""
@@ -120,17 +193,19 @@ class Driver:
         self._ask(cuda.cuMemcpyHtoDAsync, address, pinned.ctypes.data, pinned.nbytes, self._stream)
 
     def download(self, target: Array, address: int) -> None:
-        with self._current():
-            _call(cuda.cuMemcpyDtoHAsync, target.ctypes.data, address, target.nbytes, self._stream)
-            _call(cuda.cuStreamSynchronize, self._stream)
+        self._ask(cuda.cuMemcpyDtoHAsync, target.ctypes.data, address, target.nbytes, self._stream)
+        self.synchronize()
 
     def synchronize(self) -> None:
         self._ask(cuda.cuStreamSynchronize, self._stream)
+        if self._memory.held_bytes:
+            self._give_back()
 
     def load(self, name: str, ptx: str) -> Any:
         """The driver compiles the PTX for this GPU, and keeps the result in a cache of its own."""
-        with self._current():
-            function = _call(cuda.cuModuleGetFunction, _call(cuda.cuModuleLoadData, ptx.encode()), name.encode())
+        with self._lock, self._current():
+            module = self._with_room(lambda: _call(cuda.cuModuleLoadData, ptx.encode()))
+            function = self._with_room(lambda: _call(cuda.cuModuleGetFunction, module, name.encode()))
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call(cuda.cuFuncSetAttribute, function, limit, self.shared_bytes)
         return function
@@ -144,8 +219,8 @@ class Driver:
 
     @functools.cached_property
     def _blas(self) -> Blas | None:
-        with self._current():
-            return Blas.open(self.allocate)
+        with self._lock:
+            return self._with_room(lambda: Blas.open(lambda nbytes: Block().allocate(self, nbytes)))
 
     @property
     def has_blas(self) -> bool:
@@ -160,14 +235,19 @@ class Driver:
         """Capture the launches that a function makes as one CUDA graph. Returns what replays it."""
         with self._lock, self._current():
             _call(cuda.cuStreamBeginCapture, self._recording, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            self._work = self._recording
             try:
+                self._work = self._recording
                 launch_all()
+            except BaseException:
+                # Ending a broken capture fails too, which must not hide the cause.
+                with contextlib.suppress(CudaError):
+                    cuda.cuGraphDestroy(_call(cuda.cuStreamEndCapture, self._recording))
+                raise
             finally:
                 self._work = self._stream
-                graph = _call(cuda.cuStreamEndCapture, self._recording)
+            graph = _call(cuda.cuStreamEndCapture, self._recording)
             try:
-                executable = _call(cuda.cuGraphInstantiate, graph, 0)
+                executable = self._with_room(lambda: _call(cuda.cuGraphInstantiate, graph, 0))
             finally:
                 cuda.cuGraphDestroy(graph)
         replay = functools.partial(self._ask, cuda.cuGraphLaunch, executable, self._stream)
