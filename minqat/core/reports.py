@@ -39,6 +39,21 @@ def report(listener: Listener, *summaries: Tensor) -> None:
         context.graph.report_counts[id(listener)] += 1
 
 
+def deliver(steps: Sequence[tuple[Listener, Sequence[Summaries]]]) -> None:
+    """Update listeners after a replay, each with the summaries of its calls.
+
+    Those that share a function `take_jointly` first go to it together. It returns the ones whose summaries it has
+    taken in, and their update then gets none.
+    """
+    together: dict[Callable[..., Sequence[Listener]], list[tuple[Listener, Sequence[Summaries]]]] = {}
+    for listener, calls in steps:
+        if calls[0] and (take := getattr(listener, "take_jointly", None)):
+            together.setdefault(take, []).append((listener, calls))
+    taken = {id(listener) for take, group in together.items() for listener in take(group)}
+    for listener, calls in steps:
+        listener.update([()] * len(calls) if id(listener) in taken else calls)
+
+
 def depends_on(what: str, read: Callable[[], object]) -> None:
     """Say that Python has just looked at such state. A graph being captured holds only while `read` gives the same."""
     if context.graph is not None:

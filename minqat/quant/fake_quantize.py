@@ -16,6 +16,7 @@ from minqat.formats.codes import Codes
 from minqat.formats.qparams import QParams
 from minqat.nn.module import Module
 from minqat.ops.grid import GridRows, axis_range
+from minqat.quant.joint_fit import fit_jointly
 from minqat.quant.observers.observer import Observer
 
 SAME_RECIPE = "Prepare it with the recipe that it was saved with."
@@ -97,17 +98,25 @@ class FakeQuantize(Module):
 
     def follow_observer(self) -> None:
         assert self.observer is not None
-        low, high = self.observer.range_for(self.codes)
+        self._set_qparams(self.qparams_from(self.observer))
+
+    def qparams_from(self, observer: Observer) -> QParams:
+        low, high = observer.range_for(self.codes)
         if self.headroom > 1 or self.min_reach:
             low, high = (
                 np.minimum(low * self.headroom, -self.min_reach),
                 np.maximum(high * self.headroom, self.min_reach),
             )
-        self._set_qparams(self.codes.fit(low, high))
+        return self.codes.fit(low, high)
 
     def _set_qparams(self, qparams: QParams) -> None:
         rows = GridRows(*self.grid.data)
         rows.scale[:], rows.zero_point[:] = qparams.scale, qparams.zero_point
+
+    @staticmethod
+    def take_jointly(steps: Sequence[tuple[FakeQuantize, Sequence[Summaries]]]) -> list[FakeQuantize]:
+        """A plan's short cut for many quantizers at once: see `deliver`."""
+        return fit_jointly(steps, FakeQuantize)
 
     # Other ways to build one, and its settings.
 

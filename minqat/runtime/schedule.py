@@ -10,7 +10,7 @@ import numpy as np
 from minqat.core.device import Buffer
 from minqat.core.errors import MinqatError
 from minqat.core.op import OPS, Array, Spec
-from minqat.core.reports import MICRO_BATCH, Report
+from minqat.core.reports import MICRO_BATCH, Report, deliver
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor
 from minqat.runtime.arena import Arena, aligned, shares_input
@@ -146,9 +146,12 @@ class Schedule:
         def read(summaries: Sequence[Tensor]) -> list[Array]:
             return [values()[t.key] if t.key in self._buffers else self._read(t) for t in summaries]
 
+        steps = []
         for calls in self._reports.values():
             listener = calls[0].listener
-            listener.update([read(each.summaries) for each in calls] if listener.listening else [()] * len(calls))
+            heard = [read(each.summaries) for each in calls] if listener.listening else [()] * len(calls)
+            steps.append((listener, heard))
+        deliver(steps)
 
     def _read(self, tensor: Tensor) -> Array:
         if tensor.key in self._buffers:
