@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import NamedTuple
 
@@ -19,6 +20,16 @@ class Split(NamedTuple):
         if self.micro_batch > 1:
             return Split(next(size for size in range(self.micro_batch - 1, 0, -1) if batch % size == 0), self.threads)
         return Split(1, min(batch, self.threads) // 2) if min(batch, self.threads) > 1 else None
+
+    def advice(self, share: int, ranks: int) -> str:
+        """A sentence for the user, if the next smaller micro-batch is under half of this. Each rank runs a `share`."""
+        smaller = self.smaller(share)
+        if smaller is None or smaller.micro_batch >= self.micro_batch // 2:
+            return ""
+        return (
+            f" Micro-batches are equal, and no size between {smaller.micro_batch} and {self.micro_batch} divides "
+            f"{share}. A batch size with more divisors, such as {ranks * 2 ** round(math.log2(share))}, may run faster."
+        )
 
 
 def parse_bytes(amount: int | str) -> int:

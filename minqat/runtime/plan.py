@@ -29,7 +29,7 @@ from minqat.runtime.splitting import Completion, Limits, Splitter
 from minqat.runtime.tracer import Tracer
 
 Specs: TypeAlias = tuple[Spec, ...]
-_RETRYING = "Out of memory on %s. The batch of %d now runs %d at a time (threads: %d). Only rounding changes."
+_RETRYING = "Out of memory on %s. The batch of %d now runs %d at a time (threads: %d). Only rounding changes.%s"
 _RESTLESS = (
     "%s changes at every call, so the function is captured again each time, which is slow. Keep a number that "
     "changes in a Tensor and assign() to it, or pass it in as an input. If the function does not use it, keep it "
@@ -212,11 +212,10 @@ class Plan:
 
     def _make_smaller(self, specs: Specs) -> None:
         self.release()
-        splitter = self._splitter(specs)
-        self._route(
-            specs, splitter, splitter.smaller(self._planned.routes[specs].split, "which could not be allocated")
-        )
-        log.warning(_RETRYING, self._planned.device, splitter.batch, *self._planned.routes[specs].split)
+        splitter, failed = self._splitter(specs), self._planned.routes[specs].split
+        self._route(specs, splitter, smaller := splitter.smaller(failed, "which could not be allocated"))
+        advice = failed.advice(splitter.share, splitter.ranks)
+        log.warning(_RETRYING, self._planned.device, splitter.batch, *smaller, advice)
 
     def _run(self, schedule: Schedule, arrays: Sequence[Array], shared: bool) -> Any:
         ranks = join(self._mpi)

@@ -101,6 +101,23 @@ def test_a_failure_in_mid_step_is_retried_and_counted_once(monkeypatch, caplog):
     assert "Out of memory on numpy. The batch of 6 now runs 2 at a time" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("batch", "micro_batch", "advice"),
+    [(61, 1, "between 1 and 61 divides 61. A batch size with more divisors, such as 64,"), (64, 16, ""), (60, 20, "")],
+)
+def test_the_warning_says_when_more_divisors_would_help(monkeypatch, caplog, batch, micro_batch, advice):
+    def scarce(x):
+        if len(x) > 20:
+            raise MemoryError
+        return np.abs(x)
+
+    monkeypatch.setitem(OPS, "abs", dataclasses.replace(OPS["abs"], reference=scarce))
+    plan = mq.Plan(abs, "numpy")
+    plan(np.ones((batch, 2)))
+    assert plan.split.micro_batch == micro_batch
+    assert advice in caplog.text and ("divisors" in caplog.text) == bool(advice)
+
+
 def test_a_failure_while_updating_is_never_retried(monkeypatch):
     def failing(*_):
         raise MemoryError
