@@ -69,7 +69,7 @@ def _fragments(product: Product, taps: int) -> Array:
 
 
 @inline
-def _window_of(row: int, top: int, rows: int, windows: int, taps: int, sample_size: int) -> tuple[int, int]:
+def _window_of(row: int, top: int, rows: int, windows: int, taps: int, sample_size: int) -> tuple[int, np.int32]:
     """Where a row's image starts in x, and its taps in `sources`. A row past the last repeats that one."""
     sample, window = split(min(top + row, rows - 1), windows)
     return sample * sample_size, np.int32(window * taps)
@@ -93,7 +93,7 @@ def _ragged_codes(image: int, pixel: int, x: Shorts, pixel_size: int, padding: i
 
 
 @inline
-def _narrowed(codes: int, centre: int) -> int:
+def _narrowed(codes: int, centre: int) -> np.int32:
     return np.int32(low_bytes(codes) ^ centre * _EACH_BYTE)
 
 
