@@ -30,6 +30,8 @@ class Twin(nn.Module):
         self.lookback, self.input_names = model.lookback, list(model.input_shapes)
         self.heads, self.dropout, self.quantized = model.attention.heads, dropout, quantized
         self.sizes = {kind: part.category.sizes for kind, part in model.embed.items() if part.category}
+        for kind, sizes in self.sizes.items():  # made once, because a CUDA graph cannot copy from the host
+            self.register_buffer(f"{kind}_starts", torch.tensor((0, *sizes[:-1])).cumsum(0), persistent=False)
         self.own, self.lstms, self.quantizers = nn.ParameterDict(), nn.ModuleDict(), nn.ModuleDict()
         self.by_name = {}
         state = {name: torch.tensor(p.numpy()) for name, p in model.named_parameters().items()}
@@ -101,7 +103,7 @@ class Twin(nn.Module):
             parts.append(self.linear(f"embed.{kind}.real", _last_first(given[f"{kind}_real"][:, steps])[..., None]))
         if kind in self.sizes:
             indices = given[f"{kind}_category"][:, steps].long()
-            starts = torch.tensor((0, *self.sizes[kind][:-1]), device=indices.device).cumsum(0)
+            starts = self.get_buffer(f"{kind}_starts")
             parts.append(F.embedding(_last_first(indices + starts), self.by_name[f"embed.{kind}.category.weight"]))
         return parts
 
@@ -139,5 +141,5 @@ class Twin(nn.Module):
 
 def pinball_loss(prediction, target, quantiles):
     error = target[..., None] - prediction
-    levels = torch.tensor(quantiles, dtype=prediction.dtype, device=prediction.device)
+    levels = torch.as_tensor(quantiles, dtype=prediction.dtype, device=prediction.device)
     return torch.maximum(levels * error, (levels - 1) * error).mean()
