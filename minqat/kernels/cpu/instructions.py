@@ -122,7 +122,7 @@ def pause(_: Any) -> Any:
 def permutable(entries: Array) -> Array:
     """Tables of 256 int16, each followed by what `permute` needs besides.
 
-    AVX2 looks up 16 bytes at a time, and gives 0 for a negative index. So, for the low bytes and then for the high ones,
+    AVX2 looks up 16 bytes at a time, and gives 0 for a negative index. So, for the low bytes and then the high ones,
     each row of 16 is kept as its xor with the one before, starting anew at entry 128.
     """
     rows = entries.view(np.uint8).reshape(-1, 2, 8, 16, 2).transpose(0, 4, 1, 2, 3)

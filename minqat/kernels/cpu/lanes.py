@@ -20,7 +20,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 
 from minqat.kernels.cpu.instructions import AVX512
-from minqat.kernels.primitives import LANES, Lanes, call_llvm, coerce, common_type, element, lanewise, mangled, spread
+from minqat.kernels.primitives import (
+    LANES,
+    Lanes,
+    call_llvm,
+    coerce,
+    common_type,
+    element,
+    inline,
+    lanewise,
+    mangled,
+    spread,
+)
 
 # A kernel's annotations are its C signature.
 Floats: TypeAlias = Any
@@ -80,6 +91,12 @@ for _function, _symbol in ((operator.eq, "=="), (operator.lt, "<"), (operator.gt
     _define_operator([_function], "fcmp_ordered", "icmp_signed", _symbol)
 type_callable(operator.neg)(lambda _: lambda x: x if x == Lanes(types.float32) else None)
 lower_builtin(operator.neg, Lanes)(lambda _, builder, signature, values: builder.fneg(values[0]))
+
+
+@inline
+def whole_vectors(size: int) -> int:
+    """Rounded up to a multiple of LANES."""
+    return (size + LANES - 1) & -LANES
 
 
 @intrinsic

@@ -3,6 +3,17 @@
 A kernel with `Items` runs on int32 where the op's proved bounds allow it, and otherwise on int64.
 """
 
-from minqat.kernels.cpu.integer import attention, conv, dense, elementwise, gru, lstm, network, normalize, patches
+from minqat.kernels.cpu.integer import (
+    attention,
+    conv,
+    dense,
+    elementwise,
+    gru,
+    lstm,
+    network,
+    normalize,
+    patches,
+    softmax,
+)
 
-__all__ = ["attention", "conv", "dense", "elementwise", "gru", "lstm", "network", "normalize", "patches"]
+__all__ = ["attention", "conv", "dense", "elementwise", "gru", "lstm", "network", "normalize", "patches", "softmax"]

@@ -16,11 +16,12 @@ from minqat.formats.qparams import QParams
 from minqat.integer.ops.normalize import attention_bounds
 from minqat.kernels.cpu.integer.codes import launches_in_shorts
 from minqat.kernels.cpu.integer.dense import wide_product
-from minqat.kernels.cpu.integer.normalize import probabilities, scoring_table
 from minqat.kernels.cpu.integer.requantize import NARROW, group_requantizers, read_requantizer, requantize
+from minqat.kernels.cpu.integer.softmax import SCORES_AT_ONCE, probabilities, probabilities_room, scoring_table
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import (
     Codes,
+    Ints,
     Items,
     Longs,
     Routine,
@@ -37,6 +38,7 @@ from minqat.kernels.cpu.lanes import (
     read,
     splat,
     store,
+    whole_vectors,
 )
 from minqat.kernels.cpu.matmul import matmul, product_of
 from minqat.kernels.cpu.program import Program
@@ -97,7 +99,7 @@ def _multiply(
     fields: Longs, left: Shorts, left_row: int, c: Items, adds: int, rows: int, columns: int, depth: int
 ) -> None:
     """c = left @ the factor, or c += that. After a block of `c` there is room for another."""
-    factor, pairs, columns = read(_Factor, fields, 0), (depth + 1) // 2, (columns + LANES - 1) & -LANES
+    factor, pairs, columns = read(_Factor, fields, 0), (depth + 1) // 2, whole_vectors(columns)
     pitch, words = factor.pitch, pointing(left, np.int32)
     initial, initial_row = (c, pitch) if adds else (pointing(factor.starts, c), 0)
     if not factor.in_runs:
@@ -118,16 +120,12 @@ def _multiply(
                 )
 
 
-def _padded(size: int) -> int:
-    return size + -size % LANES
-
-
 def _factor(
     program: Program, depth: int, columns: int, left_zero: int, right: QParams, sums: Any
 ) -> tuple[Array, Array]:
     """Its fields, and room for a block of its sums, which have that dtype."""
     in_runs = sums == np.int64 and right.reach < 256
-    in_pairs, pitch = in_runs or sums == np.int32, _padded(columns)
+    in_pairs, pitch = in_runs or sums == np.int32, whole_vectors(columns)
     packed, starts = (
         program.scratch((depth + 1, pitch), np.int32 if in_pairs else np.int64),
         program.scratch(pitch, sums),
@@ -147,7 +145,7 @@ def _copy_rows(source: Shorts, source_row: int, target: Shorts, target_row: int,
 
 @inline
 def _requantize_rows(sums: Items, requantizer: Any, y: Shorts, y_row: int, rows: int, size: int) -> None:
-    pitch = (size + LANES - 1) & -LANES
+    pitch = whole_vectors(size)
     for row in range(rows):
         for i in range(0, size, LANES):
             store(y, row * y_row + i, requantize(load(sums, row * pitch + i, LANES), requantizer), size - i)
@@ -158,7 +156,7 @@ def _stacked(
     multiply: Routine, factor: Longs, sums: Items, requantizer_fields: Items, a: Shorts, b: Shorts, y: Shorts,
     left: Shorts, first: int, last: int, rows: int, depth: int, columns: int,
 ) -> None:  # fmt: skip
-    requantizer, left_row = read_requantizer(requantizer_fields, 0), (depth + LANES - 1) & -LANES
+    requantizer, left_row = read_requantizer(requantizer_fields, 0), whole_vectors(depth)
     for matrix in range(first, last):
         _pack_factor(factor, offset(b, matrix * depth * columns), columns, 1, depth, columns)
         for row in range(matrix * rows, (matrix + 1) * rows, _BLOCK):
@@ -179,7 +177,7 @@ def stacked_matmul(
     multiply = _multiply.compiled(requantizer.dtype).address
     for part in program.parts(count, y.size * depth):
         factor = _factor(program, depth, columns, grids[0].zero_point[0], grids[1], requantizer.dtype)
-        left, sizes = program.scratch((_BLOCK, _padded(depth)), np.int16), (y.shape[-2], depth, columns)
+        left, sizes = program.scratch((_BLOCK, whole_vectors(depth)), np.int16), (y.shape[-2], depth, columns)
         program.add(_stacked, multiply, *factor, requantizer, a, b, y, left, part.start, part.stop, *sizes)
 
 
@@ -194,12 +192,14 @@ class _Attention(NamedTuple):
     shared: int
     causal: int
     left_row: int
+    normalised: int  # rows at a time
 
 
 @Kernel
 def _attention(
     fields: Longs, by_key: Longs, scores: Items, by_value: Longs, mixed: Items, scoring: Longs,
-    requantizer_fields: Items, query: Shorts, key: Shorts, value: Shorts, y: Shorts, left: Shorts, first: int, last: int,
+    requantizer_fields: Items, query: Shorts, key: Shorts, value: Shorts, y: Shorts, left: Shorts,
+    room: Ints, first: int, last: int,
 ) -> None:  # fmt: skip
     """For a range of the batch's values' heads. Heads that share their values add up their sums, which is exact."""
     job, requantizer = read(_Attention, fields, 0), read_requantizer(requantizer_fields, 0)
@@ -220,9 +220,12 @@ def _attention(
                     )
                 _copy_rows(offset(query, at * width + head * job.depth), width, left, job.left_row, count, job.depth)
                 invoke(job.multiply, (by_key, left, job.left_row, scores, 0, count, most_seen, job.depth))
+                least_seen = most_seen - (count - 1) * job.causal
+                for row in range(0, count, job.normalised):
+                    rows, seen = min(job.normalised, count - row), least_seen + row * job.causal
+                    invoke(job.normalise, (scoring, offset(scores, row * pitch), pitch, rows, seen, job.causal, room))
                 for row in range(count):
-                    seen, own = most_seen - (count - 1 - row) * job.causal, offset(scores, row * pitch)
-                    invoke(job.normalise, (scoring, own, seen))
+                    seen, own = least_seen + row * job.causal, offset(scores, row * pitch)
                     for i in range(0, most_seen + 1, LANES):
                         store(left, row * job.left_row + i, convert(load(own, i, seen - i), np.int16), LANES)
                 invoke(
@@ -245,12 +248,12 @@ def attention(
     is_narrow = score_bound < NARROW and max(grids[1].reach, grids[2].reach) < 2**15
     requantizer = group_requantizers(out, 1, multiplier, shift, mixed_bound if is_narrow else NARROW)
     routines = (kernel.compiled(requantizer.dtype).address for kernel in (_multiply, probabilities))
-    job = _Attention(
-        *routines, heads, queries, keys, depth, value_depth, shared_value, causal, _padded(max(depth, keys + 1))
-    )
+    rows = whole_vectors(max(depth, keys + 1)), max(1, SCORES_AT_ONCE // whole_vectors(keys))
+    job = _Attention(*routines, heads, queries, keys, depth, value_depth, shared_value, causal, *rows)
     for part in program.parts(batch * value_heads, batch * heads * queries * keys * (depth + value_depth + 64)):
         by_key = _factor(program, depth, keys, grids[0].zero_point[0], grids[1], requantizer.dtype)
         by_value = _factor(program, keys, value_depth, 0, grids[2], requantizer.dtype)
         buffers = query, key, value, y, program.scratch((_BLOCK, job.left_row), np.int16)
+        buffers += (probabilities_room(program, job.normalised, whole_vectors(keys)),)
         constants = scoring_table(**scoring), requantizer
         program.add(_attention, np.array(job), *by_key, *by_value, *constants, *buffers, part.start, part.stop)

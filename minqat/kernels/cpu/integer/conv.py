@@ -32,7 +32,7 @@ from minqat.kernels.cpu.integer.requantize import (
     short_requantizers,
 )
 from minqat.kernels.cpu.kernel import Kernel
-from minqat.kernels.cpu.lanes import Codes, Ints, Longs, convert, load, offset, pointing, splat, store
+from minqat.kernels.cpu.lanes import Codes, Ints, Longs, convert, load, offset, pointing, splat, store, whole_vectors
 from minqat.kernels.cpu.program import SLACK, Program, readable_bytes
 from minqat.kernels.cpu.strips import POINTWISE, TOTALS_AT, Geometry, Panel, Stage, Strips, pair_lines
 from minqat.kernels.primitives import LANES
@@ -46,7 +46,7 @@ _FINISHING_WORK = 16  # in products, for each result
 def _define_finish(formula: Callable[..., Any]) -> Kernel:
     @Kernel
     def finish(requantizers: Ints, sums: Ints, y: Codes, targets: Longs, count: int, columns: int) -> None:
-        pitch = (columns + LANES - 1) & -LANES
+        pitch = whole_vectors(columns)
         for i in range(0, columns, LANES):
             requantizer = load_requantizers(requantizers, i, pitch, LANES)
             for row in range(count):
@@ -62,7 +62,7 @@ _finish, _finish_short = map(_define_finish, (requantize, requantize_short))
 @Kernel
 def _finish_term(fields: Longs, sums: Ints, y: Codes, targets: Longs, count: int, columns: int) -> None:
     """Add one term to the totals, which are requantized after the last."""
-    pitch, totals = (columns + LANES - 1) & -LANES, pointing(offset(sums, TOTALS_AT), np.int64)
+    pitch, totals = whole_vectors(columns), pointing(offset(sums, TOTALS_AT), np.int64)
     lift, is_first, is_last = fields[_LIFT * pitch], fields[_FIRST * pitch], fields[_LAST * pitch]
     for i in range(0, columns, LANES):
         requantizer, bias = load_requantizers(fields, i, pitch, LANES), load(fields, _BIAS * pitch + i, LANES)
@@ -90,7 +90,7 @@ def _pack(panels: Iterable[Columns], form: Form, requantizers: Array, starts: Ar
     packed, wraps = [], requantizers.dtype == np.int32
     for panel in panels:
         count, own = len(panel.words), terms(panel, form, wraps)
-        table = np.zeros((FIELDS + 1 if wraps else _LAST + 1, count + -count % LANES), requantizers.dtype)
+        table = np.zeros((FIELDS + 1 if wraps else _LAST + 1, whole_vectors(count)), requantizers.dtype)
         table[:FIELDS, :count], table[_BIAS, :count] = (
             x[..., panel.first :][..., :count] for x in (requantizers, starts)
         )

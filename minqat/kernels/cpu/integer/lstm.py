@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams
-from minqat.integer.fixed_point import CODE, Q12, table_spacing
+from minqat.integer.fixed_point import CODE, Q12
 from minqat.integer.ops.dense import accumulator_bound, centred_weight
 from minqat.kernels.cpu.integer.codes import launches_in_shorts
 from minqat.kernels.cpu.integer.dense import needs_int64, packed_weight
+from minqat.kernels.cpu.integer.elementwise import whole_table
 from minqat.kernels.cpu.integer.requantize import (
     long_product,
     placed,
@@ -26,7 +28,6 @@ from minqat.kernels.cpu.lanes import (
     Routine,
     Shorts,
     convert,
-    gather,
     invoke,
     load,
     offset,
@@ -35,7 +36,7 @@ from minqat.kernels.cpu.lanes import (
 )
 from minqat.kernels.cpu.movement import copy
 from minqat.kernels.cpu.program import Program
-from minqat.kernels.integer_formulas import Whole, between, clamp
+from minqat.kernels.integer_formulas import Whole, clamp
 from minqat.kernels.primitives import LANES, inline
 
 
@@ -62,12 +63,16 @@ class _Cell(NamedTuple):
 
 
 @inline
-def _squash(table: Ints, steps: Whole) -> Whole:
-    """Of steps of Q3.12. `table` holds its spacing, then each entry beside the next one, as a pair of int16."""
-    position = clamp(steps, -(2**15), 2**15 - 1) + 2**15
-    entries = gather(offset(table, 1), position >> table[0])
-    below = (entries << 16) >> 16
-    return between(below, (entries >> 16) - below, position, table[0])
+def _store_steps(steps: Ints, at: int, total: Whole, shift: int) -> None:
+    """As Q3.12."""
+    store(steps, at, clamp(rounded(total, shift), -(2**15), 2**15 - 1), LANES)
+
+
+@inline
+def _squash(table: Shorts, steps: Ints, start: int, size: int) -> None:
+    """In place. `table` points to the entry for 0, and has one for every step."""
+    for i in range(start, start + size):
+        steps[i] = table[steps[i]]
 
 
 @inline
@@ -77,8 +82,8 @@ def _whole(codes: Shorts, at: int, n: int) -> Whole:
 
 @Kernel
 def _lstm(
-    product: Routine, projected: Shorts, weight: Items, starts: Items, recurrent: Ints, scalars: Longs, sigmoid: Ints,
-    tanh: Ints, hidden: Shorts, cell: Shorts, y: Shorts, sums: Items, gates: Ints, batch: int, steps: int, width: int,
+    product: Routine, projected: Shorts, weight: Items, starts: Items, recurrent: Ints, scalars: Longs, sigmoid: Shorts,
+    tanh: Shorts, hidden: Shorts, cell: Shorts, y: Shorts, sums: Items, gates: Ints, batch: int, steps: int, width: int,
     pairs: int,
 ) -> None:  # fmt: skip
     """`hidden` and `cell` hold the first state, and are updated in place. Row 0 of a constant serves step 0."""
@@ -89,12 +94,12 @@ def _lstm(
         invoke(product, (hidden, pairs, 1, weight, span, offset(starts, row * span), 0, sums, span, batch, span, pairs))
         for sample in range(batch):
             at = (sample * steps + step) * span
+            for i in range(0, span, LANES):
+                raw = long_product(_whole(projected, at + i, span - i) - own.input_zero, own.from_input)
+                raw += long_product(load(sums, sample * span + i, LANES), load(recurrent, row * span + i, span - i))
+                _store_steps(gates, i, raw, own.gate_shift)
             for gate in range(4):
-                for i in range(gate * width, (gate + 1) * width, LANES):
-                    n = (gate + 1) * width - i
-                    raw = long_product(_whole(projected, at + i, n) - own.input_zero, own.from_input)
-                    raw += long_product(load(sums, sample * span + i, n), load(recurrent, row * span + i, n))
-                    store(gates, i, _squash(tanh if gate == 2 else sigmoid, rounded(raw, own.gate_shift)), LANES)
+                _squash(tanh if gate == 2 else sigmoid, gates, gate * width, width)
             for i in range(0, width, LANES):
                 n, at = width - i, sample * width + i
                 kept = load(gates, width + i, LANES) * (_whole(cell, at, n) - own.previous_zero)
@@ -102,16 +107,19 @@ def _lstm(
                 raw = long_product(kept, own.kept) + long_product(fresh, own.from_candidate)
                 codes = clamp(rounded(raw, own.cell_shift) + own.cell_zero, own.cell_low, own.cell_high)
                 store(cell, at, convert(codes, np.int16), n)
-                squashed = _squash(tanh, rounded(long_product(codes - own.cell_zero, own.to_tanh), own.tanh_shift))
-                raw = long_product(load(gates, 3 * width + i, LANES) * squashed, own.to_hidden)
+                _store_steps(gates, span + i, long_product(codes - own.cell_zero, own.to_tanh), own.tanh_shift)
+            _squash(tanh, gates, span, width)
+            for i in range(0, width, LANES):
+                raw = long_product(load(gates, 3 * width + i, LANES) * load(gates, span + i, LANES), own.to_hidden)
                 result = placed(rounded(raw, own.hidden_shift) + own.hidden_zero, own.hidden_low, own.hidden_high)
-                store(hidden, 2 * sample * pairs + i, result, n)
-                store(y, (sample * steps + step) * width + i, result, n)
+                store(hidden, 2 * sample * pairs + i, result, width - i)
+                store(y, (sample * steps + step) * width + i, result, width - i)
 
 
-def _with_neighbours(table: Array) -> Array:
-    pairs = np.column_stack([table[0], np.append(table[0, 1:], 0)]).astype(CODE).view(np.int32)
-    return np.append(np.int32(table_spacing(table, Q12)), pairs)
+@functools.lru_cache(4)
+def _every_step(table: bytes) -> Array:
+    """All layers have the same two tables, and share the cache better for sharing these."""
+    return whole_table(np.frombuffer(table, np.int64)[None], Q12)[0]
 
 
 @launches_in_shorts("int_lstm")
@@ -144,8 +152,8 @@ def lstm(
         for grid, factor in zip(cells, kept)
     ]
     constants = packed, starts, np.ascontiguousarray(recurrent_multiplier, np.int32), np.array(scalars)
-    tables = _with_neighbours(sigmoid_table), _with_neighbours(tanh_table)
-    scratch = program.scratch(4 * batch * width, packed.dtype), program.scratch(4 * width, np.int32)
+    tables = [_every_step(table.astype(np.int64).tobytes())[2**15 :] for table in (sigmoid_table, tanh_table)]
+    scratch = program.scratch(4 * batch * width, packed.dtype), program.scratch(5 * width, np.int32)
     program.add(
         _lstm, product, projected, *constants, *tables, hidden, cell, y, *scratch, *y.shape, hidden.shape[1] // 2
     )

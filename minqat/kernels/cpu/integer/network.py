@@ -166,7 +166,8 @@ class NetworkRunner:
         try:
             instance = idle.pop()
         except IndexError:
-            instance = _Instance(self, len(arrays[0]))
+            instance = None
+        instance = instance or _Instance(self, len(arrays[0]))
         for buffer, array in zip(instance.inputs, arrays):
             if array.dtype is buffer.dtype:
                 buffer[...] = array

@@ -1,10 +1,10 @@
-"""Kernels of integer layer norm and softmax."""
+"""The kernels of integer layer norm."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,58 +12,43 @@ from minqat.core.op import Array
 from minqat.formats.qparams import QParams
 from minqat.integer.ops.normalize import (
     BIAS_SHIFT,
-    EXP_SPACING,
-    EXPONENT_BITS,
-    HIDDEN_CODE,
     INVERSE_BITS,
     NORMALISED_BITS,
-    RECIPROCAL_BITS,
     norm_bound,
 )
-from minqat.kernels.cpu.integer.codes import launches_in_shorts, launches_stored
+from minqat.kernels.cpu.integer.codes import launches_stored
 from minqat.kernels.cpu.integer.requantize import (
     FIELDS,
     NARROW,
     group_requantizers,
-    long_product,
     placed,
     read_requantizer,
     requantize,
-    rounded,
 )
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import (
     Codes,
     Doubles,
-    Ints,
     Items,
     Longs,
-    Routine,
-    Shorts,
     convert,
-    first,
-    gather,
-    greatest,
     invoke,
     load,
     offset,
     pointing,
-    present,
     read,
     splat,
     store,
     total,
 )
-from minqat.kernels.cpu.movement import copy
 from minqat.kernels.cpu.program import Program
-from minqat.kernels.integer_formulas import between, gained, inverse_deviation
-from minqat.kernels.primitives import LANES, fma, maximum, minimum, round_down, where
+from minqat.kernels.integer_formulas import gained, inverse_deviation
+from minqat.kernels.primitives import LANES, fma, round_down
 
 _BLOCK = 16  # rows that go through each step together, so that their roots and divisions overlap
 _EXACT = 2.0**53  # float64 holds every whole number below this
 _TO_NORMALISED = 2.0 ** (NORMALISED_BITS - INVERSE_BITS)
 _LOW_BITS = 20
-_SUMMED = 64 * LANES  # exponentials, whose sum in each lane fits int32
 
 
 class _Norm(NamedTuple):
@@ -174,72 +159,3 @@ def layer_norm(
         buffers = x, y, program.scratch(_BLOCK, moments), program.scratch(2 * _BLOCK, np.int64)
         tables = np.array(norm), np.ascontiguousarray(constants), np.full(groups, epsilon)
         program.add(_layer_norm, *tables, *buffers, part.start, part.stop)
-
-
-@Kernel
-def probabilities(scoring: Longs, scores: Items, seen: int) -> None:
-    """Turn one row into Q0.15, in place. It is padded to whole vectors, and the padding becomes zeros."""
-    multiplier, shift, table = scoring[0], scoring[1], offset(scoring, 2)
-    last, peaks, whole = (seen - 1) & -LANES, splat(scores[0]), 0
-    store(scores, last, where(first(seen - last), load(scores, last, LANES), peaks), LANES)
-    for i in range(0, seen, LANES):
-        peaks = maximum(load(scores, i, LANES), peaks)
-    peak = greatest(peaks)
-    for block in range(0, seen, _SUMMED):
-        sums = convert(splat(0), np.int32)
-        for i in range(block, min(seen, block + _SUMMED), LANES):
-            exponent = rounded(long_product(peak - load(scores, i, LANES), multiplier), shift)
-            exponent = minimum(exponent, 31 << EXPONENT_BITS)
-            entry = gather(table, (exponent & (2**EXPONENT_BITS - 1)) >> EXP_SPACING)
-            fraction = between(convert(entry, np.int32), convert(entry >> 32, np.int32), exponent, EXP_SPACING)
-            exponential = fraction >> (exponent >> EXPONENT_BITS)
-            if i == last:
-                exponential = where(first(seen - i), exponential, 0)
-            store(scores, i, convert(exponential, scores), LANES)
-            sums += exponential
-        whole += total(convert(sums, np.int64))
-    # Negated, since 2**31 is a reciprocal, and only -2**31 fits int32.
-    negated = -((1 << RECIPROCAL_BITS) // whole)
-    for i in range(0, seen, LANES):
-        share = rounded(long_product(0 - convert(load(scores, i, LANES), np.int32), negated), RECIPROCAL_BITS - 15)
-        store(scores, i, convert(minimum(share, 2**15 - 1), scores), LANES)
-
-
-def scoring_table(score_multiplier: Array, score_shift: Array, exp_table: Array) -> Array:
-    """The multiplier, the shift, and then each entry of the table beside the rise to the next one."""
-    return np.array([score_multiplier, score_shift, *(exp_table[0, :-1] + (np.diff(exp_table[0]) << 32))])
-
-
-def _padded(size: int) -> int:
-    return -(-size // LANES) * LANES
-
-
-@Kernel
-def _softmax(
-    normalise: Routine, scoring: Longs, x: Shorts, mask: Shorts, y: Shorts, row: Ints, size: int, width: int,
-    lowest_seen: int, highest_seen: int,
-) -> None:  # fmt: skip
-    for start in range(0, size, width):
-        for i in range(0, width, LANES):
-            scores = convert(load(x, start + i, width - i), np.int32)
-            if present(mask):
-                flags = convert(load(mask, start + i, width - i), np.int32)
-                scores = where((flags < lowest_seen) | (flags > highest_seen), HIDDEN_CODE, scores)
-            store(row, i, scores, LANES)
-        invoke(normalise, (scoring, row, width))
-        for i in range(0, width, LANES):
-            store(y, start + i, convert(load(row, i, LANES), np.int16), width - i)
-
-
-@launches_in_shorts("int_softmax")
-def softmax(
-    program: Program, x: Array, *buffers: Array, grids: Sequence[QParams], out: QParams, threshold: Any = 0,
-    **scoring: Array,
-) -> None:  # fmt: skip
-    (*masks, y), row = buffers, np.zeros(_padded(x.shape[-1]), np.int32)
-    for mask in masks:  # a row of it is read before that row of the result is written
-        copy(program, mask, y)
-    normalise, seen = probabilities.compiled(row.dtype).address, grids[-1].zero_point[0] + [-threshold, threshold]
-    program.add(
-        _softmax, normalise, scoring_table(**scoring), x, y if masks else None, y, row, x.size, x.shape[-1], *seen
-    )

@@ -17,6 +17,7 @@ from minqat.formats.qparams import QParams
 from minqat.kernels.cpu import amx, indexed
 from minqat.kernels.cpu.instructions import ARM_DOT, HAS_QUADS, QUAD_CODES, QUAD_LIMIT
 from minqat.kernels.cpu.integer.requantize import NARROW
+from minqat.kernels.cpu.lanes import whole_vectors
 from minqat.kernels.primitives import LANES
 
 _MOST_REPEATED = 0.25  # of the steps. Past this share, quads that could saturate are slower than pairs
@@ -162,7 +163,7 @@ def terms(panel: Columns, form: Form, wraps: bool) -> list[Term]:
 def _interleaved(words: Array, form: Form) -> Array:
     """(words of a column, whole vectors of columns, values in a word)."""
     by_word = words.reshape(len(words), -1, min(form.values, 4)).swapaxes(0, 1)
-    shape = len(by_word), len(words) + -len(words) % LANES, by_word.shape[2]
+    shape = len(by_word), whole_vectors(len(words)), by_word.shape[2]
     packed = np.empty(shape, np.int16 if form.kind == "pairs" else np.int8)
     packed[:, : len(words)], packed[:, len(words) :] = by_word, 0
     return packed
