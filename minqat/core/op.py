@@ -46,6 +46,7 @@ class Op:
     quantizes: bool = False  # its result is input 0, rounded on the grid that is input 1
     exact: bool = False  # kernels give the reference's bits
     overwrites: bool = False  # output 0 may share memory with input 0
+    any_order: int = 0  # so many first inputs may come with their axes in another order, if `axis` or `axes` follows
     updates: tuple[int, ...] = ()  # the inputs that the outputs are written over, in order
     builtin: Builtin | None = None  # what the engine does itself, in place of a kernel
     label: str = ""  # what its nodes are named after, if not its name

@@ -44,7 +44,15 @@ def _define(name: str, reference: np.ufunc, by_a: Partial, by_b: Partial, batch_
 
     role = Role(divisor=1 if reference is np.divide else None, grouped_inputs=(0, 1), grouped_result="like inputs")
     define(
-        name, reference, infer=_infer, gradient=gradient, batch_axis=batch_axis, role=role, exact=True, overwrites=True
+        name,
+        reference,
+        infer=_infer,
+        gradient=gradient,
+        batch_axis=batch_axis,
+        role=role,
+        exact=True,
+        overwrites=True,
+        any_order=2,
     )
 
 

@@ -98,12 +98,14 @@ def _define_unary(name: str, function: Function, derivative: Function) -> None:
         batch_axis=by_sample(0),
         role=dataclasses.replace(_ROLES.get(name, Role()), grouped_inputs=(0,), grouped_result="like inputs"),
         overwrites=True,
+        any_order=1,
     )
     define(
         f"{name}_backward",
         lambda g, x, arguments=(): g * derivative(x, *arguments),
         infer=like_first,
         overwrites=True,
+        any_order=2,
     )
 
 

@@ -1,6 +1,9 @@
 """Ops that move values without changing them, and the sum, whose gradient is one of those."""
 
+from __future__ import annotations
+
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -107,6 +110,7 @@ define(
     "slice",
     lambda x, axis, start, stop: x[(slice(None),) * axis + (slice(start, stop),)],
     infer=_infer_slice,
+    any_order=1,
     gradient=_slice_gradient,
     batch_axis=unless(_on_axis_0, by_sample(0, linear=True)),
     role=_MOVES,
@@ -116,6 +120,7 @@ define(
     "pad",
     lambda x, axis, before, after: np.pad(x, [(before, after) if a == axis else (0, 0) for a in range(x.ndim)]),
     infer=lambda x, axis, before, after: Spec(_with_size(x.shape, axis, before + x.shape[axis] + after), x.dtype),
+    any_order=1,
     exact=True,
 )
 
@@ -145,6 +150,7 @@ define(
     "concat",
     lambda *parts, axis: np.concatenate(parts, axis),
     infer=_infer_concat,
+    any_order=sys.maxsize,
     gradient=_concat_gradient,
     batch_axis=unless(_on_axis_0, _concat_batch_axis),
     role=_MOVES,
@@ -188,6 +194,7 @@ define(
     "sum",
     _sum,
     infer=_infer_sum,
+    any_order=1,
     gradient=_sum_gradient,
     batch_axis=_sum_batch_axis,
     role=Role(),

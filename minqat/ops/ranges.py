@@ -28,6 +28,7 @@ define(
     extremes,
     infer=lambda x, due, axes: Spec((2, channel_layout(x.shape, axes)[1]), real(x)),
     batch_axis=summarizing(Part.MAXIMUM),
+    any_order=1,
     exact=True,
 )
 
@@ -54,7 +55,7 @@ def _infer_histogram(x: Spec, due: Spec, *, axes: AxisRange) -> list[Spec]:
     return [Spec((channels, 2, KEYS), real(x)), Spec((2, channels), real(x))]
 
 
-define("histogram", histogram, infer=_infer_histogram, batch_axis=summarizing(Part.SUM))
+define("histogram", histogram, infer=_infer_histogram, batch_axis=summarizing(Part.SUM), any_order=1)
 
 
 def row_moments(rows: Array) -> Array:

@@ -81,13 +81,16 @@ define(
     gradient=fake_quantize_gradient,
     batch_axis=unless(spans_samples, by_sample(0)),
     quantizes=True,
+    any_order=1,
     exact=True,
     overwrites=True,
 )
 # The same, for a model that came already quantized: `prepare` keeps this grid, and adds none beside it.
 OPS["pin"] = dataclasses.replace(OPS["fake_quantize"], name="pin", role=Role("moves", pins=True))
-define("keep_where", lambda g, inside: np.where(inside, g, 0), infer=like_first, exact=True, overwrites=True)
-define("grid_gradient", grid_gradient, infer=lambda g, x, grid, axes: grid)
+define(
+    "keep_where", lambda g, inside: np.where(inside, g, 0), infer=like_first, exact=True, overwrites=True, any_order=2
+)
+define("grid_gradient", grid_gradient, infer=lambda g, x, grid, axes: grid, any_order=2)
 
 
 def off_zero(x: Array, step: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from minqat.core.device import Buffer, Device, backend
 from minqat.core.errors import MinqatError
+from minqat.core.graph import Graph
 from minqat.core.op import Array, Op, Spec
 from minqat.core.rules import Builtin
 from minqat.core.storage import upload
@@ -112,6 +113,10 @@ class Backend:
     def run(self, call: Call) -> None:
         """Make one call now, for eager code."""
         self.bind([call])()
+
+    def rearranged(self, graph: Graph) -> Graph:
+        """A plan's whole graph, backward pass included, as this device runs it best."""
+        return graph
 
     def native_runner(self, network: Network, limits: dict[int, Array], threads: int | None) -> NativeRunner | None:
         """A faster way to run a whole integer network than as a plan, if this device has one."""

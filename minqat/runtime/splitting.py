@@ -68,7 +68,8 @@ class Splitter:
         if size not in self._layouts:
             graph, count = self.piece(size), self.batch // size
             graph = self._completion(graph, count) if self._completion else graph
-            self._layouts[size] = Layout(graph, count > 1, backend(self._device).smallest_reused)
+            device = backend(self._device)
+            self._layouts[size] = Layout(device.rearranged(graph), count > 1, device.smallest_reused)
         return self._layouts[size]
 
     def workers(self, split: Split) -> int:

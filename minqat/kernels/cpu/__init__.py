@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from minqat.core.graph import Graph
 from minqat.core.op import Array
 from minqat.integer.network import Network
 from minqat.kernels.cpu import (
@@ -22,13 +23,16 @@ from minqat.kernels.cpu import (
     pooling,
     ranges,
     rounding,
+    take,
     training,
 )
+from minqat.kernels.cpu.fusion import fused
 from minqat.kernels.cpu.integer.network import NetworkRunner
 from minqat.kernels.cpu.program import Program
 from minqat.runtime.backend import Backend, Call, NativeRunner
 from minqat.runtime.ranks import Ranks
 from minqat.runtime.threads import finish, submit
+from minqat.runtime.transposes import without_transposes
 
 __all__ = [
     "attention",
@@ -46,6 +50,7 @@ __all__ = [
     "pooling",
     "ranges",
     "rounding",
+    "take",
     "training",
 ]
 
@@ -67,6 +72,9 @@ class CpuBackend(Backend):
         finally:
             finish(running)
         return None
+
+    def rearranged(self, graph: Graph) -> Graph:
+        return fused(without_transposes(graph))
 
     def native_runner(self, network: Network, limits: dict[int, Array], threads: int | None) -> NativeRunner:
         return NetworkRunner(network, limits, threads)

@@ -10,6 +10,7 @@ from minqat.core.op import Array, Shape
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Ints, Routine, absent, load, offset, present, splat, store, total
 from minqat.kernels.cpu.matmul import matmul, product_of, transpose
+from minqat.kernels.cpu.pieces import Then, in_pieces, piece_of
 from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.formulas import NAN, ZERO
 from minqat.kernels.primitives import LANES, fma
@@ -64,16 +65,24 @@ def _sizes(x: Array, weight: Array) -> tuple[int, int]:
 
 
 @launches("linear", "grouped_linear")
-def linear(program: Program, x: Array, weight: Array, bias: Array | None, y: Array) -> None:
-    (rows, groups), (outputs, inputs) = _sizes(x, weight), weight.shape[-2:]
+def linear(program: Program, x: Array, weight: Array, bias: Array | None, y: Array, then: Then | None = None) -> None:
+    groups, (outputs, inputs) = _sizes(x, weight)[1], weight.shape[-2:]
     packed, panel = program.scratch(weight.size), panel_width(weight.shape)
     program.add(transpose_each, weight, packed, groups * outputs // panel, panel, inputs)
-    program.add(apply_weight, product_of(), x, packed, bias, y, rows, groups, inputs, outputs, panel)
+
+    def run(x: Array, y: Array) -> None:
+        program.add(apply_weight, product_of(), x, packed, bias, y, *_sizes(x, weight), inputs, outputs, panel)
+
+    in_pieces(run, x, y, piece_of(y, then), then)
 
 
 @launches("linear_backward_input")
-def linear_backward_input(program: Program, g: Array, weight: Array, dx: Array) -> None:
-    program.add(apply_weight, product_of(), g, weight, None, dx, *_sizes(g, weight), *weight.shape[-2:], dx.shape[-1])
+def linear_backward_input(program: Program, g: Array, weight: Array, dx: Array, then: Then | None = None) -> None:
+    def run(g: Array, dx: Array) -> None:
+        sizes = *_sizes(g, weight), *weight.shape[-2:], dx.shape[-1]
+        program.add(apply_weight, product_of(), g, weight, None, dx, *sizes)
+
+    in_pieces(run, g, dx, piece_of(dx, then), then)
 
 
 @launches("linear_backward_weight")

@@ -35,7 +35,7 @@ _I64 = ir.IntType(64)
 @intrinsic(prefer_literal=True)
 def _tile(_: Any, form: Any, height: Any, operands: Any) -> Any:
     """`height` rows of the product, with all their sums in registers."""
-    kind, vectors, depthwise = form.literal_value.split()
+    kind, vectors, depthwise, adds = form.literal_value.split()
     multiply_add = {"floats": add_floats, "quads": add_quads}.get(kind, add_pairs)
     vector = ir.VectorType(ir.FloatType() if kind == "floats" else ir.IntType(32), LANES)
     columns = range(int(vectors))
@@ -58,8 +58,12 @@ def _tile(_: Any, form: Any, height: Any, operands: Any) -> Any:
             return spread(builder, builder.load(item(start, vector.element, _I64(0)), align=1))
 
         starts = [builder.gep(a, [builder.load(item(rows, _I64, _I64(r)))]) for r in range(height.literal_value)]
-        first = [builder.load(item(initial, vector, _I64(column)), align=1) for column in columns]
-        sums = [[cgutils.alloca_once_value(builder, each) for each in first] for _ in starts]
+        sums = [[cgutils.alloca_once(builder, vector) for _ in columns] for _ in starts]
+        for index, slot in enumerate(slot for slots in sums for slot in slots):
+            first = (
+                item(c, vector, _I64(index)) if adds == "True" else item(initial, vector, _I64(index % len(columns)))
+            )
+            builder.store(builder.load(first, align=1), slot)
         with cgutils.for_range(builder, depth) as loop:
             step, at = builder.load(item(steps, _I64, loop.index)), builder.mul(loop.index, _I64(len(columns)))
             right = [weights(builder.add(at, _I64(column))) for column in columns]
@@ -82,8 +86,9 @@ def tile_rows(kind: Kind) -> int:
 
 
 @functools.cache
-def define_product(kind: Kind, vectors: int, depthwise: bool = False) -> Kernel:
-    form, tall, step_bytes = f"{kind} {vectors} {depthwise}", tile_rows(kind), _STEP_BYTES.get(kind, 0) * vectors
+def define_product(kind: Kind, vectors: int, depthwise: bool, adds: bool = False) -> Kernel:
+    """If it `adds`, the sums start from `c`, and there is no `initial`."""
+    form, tall, step_bytes = f"{kind} {vectors} {depthwise} {adds}", tile_rows(kind), _STEP_BYTES.get(kind, 0) * vectors
 
     @Kernel
     def product(

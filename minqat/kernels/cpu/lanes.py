@@ -127,6 +127,11 @@ def pointing(_: Any, address: Any, to: Any) -> Any:
 
 
 @intrinsic
+def address_of(_: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda _, builder, signature, values: builder.ptrtoint(values[0], _I64)
+
+
+@intrinsic
 def read(_: Any, record: Any, table: Any, index: Any) -> Any:
     """One row of a table of int64, as the NamedTuple that it was written from."""
 

@@ -34,7 +34,7 @@ def _copy(
                         target[row * y2 + i] = source[i * x_step + row]
             for i2 in range(rows, n2):
                 x_at, y_at = i0 * x0 + i1 * x1 + i2 * x2, i0 * y0 + i1 * y1 + i2 * y2
-                if x_step <= 1 and y_step == 1:
+                if 0 <= x_step <= 1 and y_step == 1:
                     for i in range(0, size, LANES):
                         store(y, y_at + i, load(x, x_at + i, size - i) if x_step else splat(x[x_at]), size - i)
                 else:
@@ -46,6 +46,10 @@ def copy(program: Program, source: Array, target: Array) -> None:
     """Copy between two NumPy views, however they are strided."""
     for walk in strides.walk_views(*[view.view(f"i{target.itemsize}") for view in (source, target)]):
         program.add(_copy, *walk)
+
+
+def clear(program: Program, x: Array) -> None:
+    copy(program, np.zeros((), x.dtype), x)
 
 
 def _part(x: Array, axis: int, start: int, stop: int | None) -> Array:
@@ -70,7 +74,7 @@ def pad(program: Program, x: Array, y: Array, *, axis: int, before: int, after: 
     copy(program, x, _part(y, axis, before, stop))
     for margin in (_part(y, axis, 0, before), _part(y, axis, stop, None)):
         if margin.size:
-            copy(program, np.zeros((), y.dtype), margin)
+            clear(program, margin)
 
 
 _BLOCK = 32  # terms summed on their own before they join the total, which keeps rounding errors small

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minqat.core.op import Array, Shape
-from minqat.kernels.cpu.conv import Layout, clear
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Ints, Items, load, offset, splat, store
+from minqat.kernels.cpu.movement import clear
 from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.formulas import ZERO, larger
 from minqat.kernels.primitives import LANES, where
 from minqat.ops.windows import Margins, Pair, Window, without_padding
+
+
+class Layout(NamedTuple):
+    """The arguments by which a kernel finds each tap's pixel."""
+
+    sources: Array
+    windows: int
+    taps: int
+    pixels: int
+
+    @staticmethod
+    def of(images: Shape, window: Window) -> Layout:
+        sources = window.sources(images)
+        return Layout(sources, len(sources), window.taps, images[1] * images[2])
 
 
 @Kernel
@@ -52,14 +66,14 @@ def _max_pool_backward(
 
 @launches("max_pool", "int_max_pool")
 def max_pool(program: Program, x: Array, y: Array, *, grids: object = None, out: object = None, **window: Any) -> None:
-    sources, *sizes = Layout.of(x.shape, Window(**window))[:4]
+    sources, *sizes = Layout.of(x.shape, Window(**window))
     program.add(_max_pool, x, y, len(x), x.shape[3], without_padding(sources), *sizes)
 
 
 @launches("max_pool_backward")
 def max_pool_backward(program: Program, g: Array, x: Array, y: Array, dx: Array, **window: Any) -> None:
     clear(program, dx)
-    program.add(_max_pool_backward, g, x, y, dx, len(x), x.shape[3], *Layout.of(x.shape, Window(**window))[:4])
+    program.add(_max_pool_backward, g, x, y, dx, len(x), x.shape[3], *Layout.of(x.shape, Window(**window)))
 
 
 @Kernel
@@ -93,7 +107,7 @@ def _avg_pool_backward(
 
 
 def _averaging(images: Shape, counted: Margins, window: Window) -> tuple[Any, ...]:
-    return window.sizes(images, counted).astype(np.float32), images[0], images[3], *Layout.of(images, window)[:4]
+    return window.sizes(images, counted).astype(np.float32), images[0], images[3], *Layout.of(images, window)
 
 
 @launches("avg_pool")

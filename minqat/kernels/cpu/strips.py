@@ -34,6 +34,9 @@ from minqat.ops.windows import NO_MARGINS, Window
 
 _BLOCK = 240  # windows at most, whose sums for one panel stay in the first cache
 _STRIP_BYTES = 96 << 10  # of input and result, to stay in the second
+# In int32: a block's sums, with a tile of AMX to spare, and then its totals in int64.
+TOTALS_AT = (_BLOCK + 16) * 2 * LANES
+_SUMS_ROOM = 3 * TOTALS_AT
 POINTWISE = Window((1, 1), (1, 1), NO_MARGINS, (1, 1))
 
 
@@ -50,6 +53,9 @@ class Stage(NamedTuple):
     down: int = 0
     target: int = 0  # where in the staging room, in bytes
     partner: int = 0  # see `pair_lines`
+
+
+_STAGE_FIELDS = len(Stage._fields)
 
 
 class Panel(NamedTuple):
@@ -146,6 +152,17 @@ def pair_lines(fields: Longs, _: int, words: Codes, top: int, lines: int) -> Non
             store(words, i, convert(low, np.int32) | (convert(high, np.int32) << 16), LANES)
 
 
+@inline
+def staged_strip(job: Job, image: int, staged: int, line: int, lines: int) -> int:
+    """Stage what these lines of the result read, if it must be. Gives where their first window starts."""
+    top = line * job.stride - job.above
+    for number in range(job.stage_count):
+        own = offset(pointing(job.stages, np.int64), number * _STAGE_FIELDS)
+        stage = read(Stage, own, 0)
+        invoke(stage.routine, (own, image, staged + stage.target, top, (lines - 1) * job.stride + job.span))
+    return staged if job.stage_count else image + top * job.x_line
+
+
 @Kernel
 def run_strips(fields: Longs, x: int, y: int, staged: int, sums: int, first: int, last: int) -> None:
     job = read(Job, fields, 0)
@@ -153,12 +170,8 @@ def run_strips(fields: Longs, x: int, y: int, staged: int, sums: int, first: int
     strips, panels = (job.height + job.lines - 1) // job.lines, pointing(job.panels, np.int64)
     image, line = first // strips, first % strips * job.lines
     for _ in range(first, last):
-        lines, top, source = min(job.lines, job.height - line), line * job.stride - job.above, x + image * job.x_image
-        for number in range(job.stage_count):
-            own = offset(pointing(job.stages, np.int64), number * _STAGE_FIELDS)
-            stage = read(Stage, own, 0)
-            invoke(stage.routine, (own, source, staged + stage.target, top, (lines - 1) * job.stride + job.span))
-        a, at = staged if job.stage_count else source + top * job.x_line, image * job.y_image + line * job.y_line
+        lines, at = min(job.lines, job.height - line), image * job.y_image + line * job.y_line
+        a = staged_strip(job, x + image * job.x_image, staged, line, lines)
         for row in range(0, lines * job.width, _BLOCK):
             count = min(_BLOCK, lines * job.width - row)
             for number in range(job.panel_count):
@@ -175,9 +188,6 @@ def run_strips(fields: Longs, x: int, y: int, staged: int, sums: int, first: int
             operands = y + at, follower.other + at, y + at
             invoke(follower.routine, (follower.constants, *operands, count, size, row, 1, row, 1, row))
         image, line = (image + 1, 0) if line + lines == job.height else (image, line + lines)
-
-
-_STAGE_FIELDS = len(Stage._fields)
 
 
 class Geometry(NamedTuple):
@@ -219,6 +229,10 @@ class Geometry(NamedTuple):
         down, across = (np.arange(size) * step for size, step in zip((lines, self.across), self.window.stride))
         return down[:, None] * self.pitch + across * self.images[3]
 
+    def results(self, y: Array, fold: int = 1) -> Array:
+        """A result as (images, lines, windows, channels), with `fold` windows as one."""
+        return y.reshape(self.images[0], self.down, self.across // fold, -1)
+
     def staged_size(self, lines: int) -> int:
         return ((lines - 1) * self.window.stride[0] + self.span) * self.pitch
 
@@ -255,10 +269,10 @@ class Strips:
             *(y.strides[1], y.strides[0], y.itemsize, y.shape[3]),
         )
 
-    def arguments(self, panels: Sequence[Panel]) -> tuple[Array, Array, Array]:
+    def arguments(self, panels: Sequence[tuple[int, ...]]) -> tuple[Array, Array, Array]:
         """For `run_strips`: the job of these panels, and rooms of its own for staging and for sums."""
         job = self._job._replace(panels=self._program.table(panels), panel_count=len(panels))
-        return np.array(job), self._program.scratch(self._staged_bytes, np.uint8), self._program.scratch(SUMS_ROOM)
+        return np.array(job), self._program.scratch(self._staged_bytes, np.uint8), self._program.scratch(_SUMS_ROOM)
 
     def add(self, panels: Sequence[Panel], x: Array, y: Array, work: int) -> None:
         """Threads share the strips or, if those are too few to share evenly, the output channels."""
@@ -269,8 +283,3 @@ class Strips:
             own = panels if by_strip else panels[firsts[part.start] : [*firsts, None][part.stop]]
             (job, *rooms), strips = self.arguments(own), part if by_strip else range(self.count)
             program.add(run_strips, job, x, y, *rooms, strips.start, strips.stop)
-
-
-# In int32: a block's sums, with a tile of AMX to spare, and then its totals in int64.
-TOTALS_AT = (_BLOCK + 16) * 2 * LANES
-SUMS_ROOM = 3 * TOTALS_AT

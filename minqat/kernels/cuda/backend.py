@@ -11,6 +11,7 @@ import numpy as np
 
 from minqat.core.device import Buffer, Device
 from minqat.core.errors import MinqatError
+from minqat.core.graph import Graph
 from minqat.core.op import Array, Spec
 from minqat.kernels.cuda.memory import Block, DeviceArray
 from minqat.kernels.cuda.movement import copy_whole
@@ -18,6 +19,7 @@ from minqat.kernels.cuda.program import LAUNCHERS, Program
 from minqat.kernels.cuda.transfer import Uploader, as_bytes
 from minqat.runtime.arena import aligned
 from minqat.runtime.backend import Backend, Call
+from minqat.runtime.transposes import without_transposes
 
 if TYPE_CHECKING:
     from minqat.kernels.cuda.driver import Driver
@@ -77,6 +79,9 @@ class CudaBackend(Backend):
             return [np.ndarray(buffer.shape, buffer.dtype, data, offset) for buffer, offset in zip(buffers, offsets)]
 
         return read
+
+    def rearranged(self, graph: Graph) -> Graph:
+        return without_transposes(graph)
 
     def bind(self, calls: Sequence[Call]) -> Program:
         program = Program(self)

@@ -14,7 +14,6 @@ from minqat.formats.qparams import QParams, by_group
 from minqat.integer.ops.conv import split_window
 from minqat.integer.ops.dense import accumulator_bound, centred_weight
 from minqat.kernels.cpu import amx
-from minqat.kernels.cpu.conv import Layout
 from minqat.kernels.cpu.integer.codes import BYTE, launches_stored
 from minqat.kernels.cpu.integer.dense import needs_int64
 from minqat.kernels.cpu.integer.elementwise import Fused, follower
@@ -33,6 +32,7 @@ from minqat.kernels.cpu.integer.requantize import (
 )
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Codes, Ints, Longs, convert, load, offset, pointing, splat, store, whole_vectors
+from minqat.kernels.cpu.pooling import Layout
 from minqat.kernels.cpu.program import SLACK, Program, readable_bytes
 from minqat.kernels.cpu.strips import POINTWISE, TOTALS_AT, Geometry, Panel, Stage, Strips, pair_lines
 from minqat.kernels.primitives import LANES
@@ -190,7 +190,7 @@ def _convolve(
         for each in packed
     ]
     followers = [follower(program, fused, y, other) for fused, other in zip(then, others)]
-    result = y.reshape(geometry.images[0], geometry.down, rows.shape[1], -1)
+    result = geometry.results(y, fold)
     strips = Strips(program, geometry, rows, stages, room + overrun, x.itemsize, result, followers)
     strips.add(panels, x, y, y.size * (inputs + _FINISHING_WORK))
 
@@ -230,4 +230,4 @@ def avg_pool(
 ) -> None:  # fmt: skip
     layout = Layout.of(x.shape, Window(**window))
     constants = np.full(layout.windows, multiplier), group_requantizers(out, 1, np.array(1), shift)
-    program.add(_avg_pool, x, y, *constants, grids[0].zero_point[0], len(x), x.shape[3], *layout[:4])
+    program.add(_avg_pool, x, y, *constants, grids[0].zero_point[0], len(x), x.shape[3], *layout)

@@ -12,7 +12,7 @@ from minqat.core.op import Array
 from minqat.formats.qparams import QParams
 from minqat.integer.fixed_point import CODE, interpolate, table_spacing
 from minqat.kernels.cpu.instructions import PERMUTED, permutable, permute
-from minqat.kernels.cpu.integer.codes import BYTE, as_stored, origin
+from minqat.kernels.cpu.integer.codes import BYTE, as_stored, launches_stored, origin
 from minqat.kernels.cpu.integer.requantize import (
     FIELDS,
     NARROW,
@@ -39,6 +39,7 @@ from minqat.kernels.cpu.lanes import (
 )
 from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.cpu.strips import Follower
+from minqat.kernels.cpu.take import take
 from minqat.kernels.integer_formulas import Whole
 from minqat.kernels.primitives import LANES, inline, where
 from minqat.kernels.strides import walk_views
@@ -200,3 +201,8 @@ def _launch(name: str, program: Program, *buffers: Array, **attrs: Any) -> None:
 
 for _name in ("int_add", "int_multiply", "int_divide", "int_table"):
     launches(_name)(functools.partial(_launch, _name))
+
+
+@launches_stored("int_take")
+def int_take(program: Program, x: Array, y: Array, *, grids: object, out: QParams, **attrs: Any) -> None:
+    take(program, x, y, fill=out.zero_point[0], **attrs)
