@@ -27,6 +27,7 @@ _BATCH = 16
 _PACE = 0.02  # the largest learning rate, in steps of a typical weight's grid
 _LABEL_WEIGHT = 0.05  # beside an error of 1, which is all that the outputs vary
 _CHECKS = 5
+_TAUGHT_BYTES = 64 << 20  # of the teacher's outputs, which are kept for when a sample comes again
 
 
 def _typical_step(model: Prepared) -> float:
@@ -60,8 +61,12 @@ def fine_tune(
     variances = [float(y.var(0).mean() or y.var() or 1) for y in first]
     is_probability, inputs = bool(0 <= first[0].min() <= first[0].max() <= 1), len(samples.inputs)
 
+    @functools.lru_cache(max(1, _TAUGHT_BYTES // sum(y[0].nbytes for y in first)))
+    def taught(row: int) -> list[Array]:
+        return flatten(teacher(*samples.take(np.array([row]))))[0]
+
     def batch(chosen: Array) -> list[Array]:
-        arrays = [*(given := samples.take(chosen)), *flatten(teacher(*given))[0]]
+        arrays = [*samples.take(chosen), *map(np.concatenate, zip(*map(taught, chosen.tolist())))]
         if labelled:
             targets = labelled.targets(chosen)
             arrays.append(

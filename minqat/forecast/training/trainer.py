@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
+import itertools
 import logging
 import statistics
 import time
@@ -17,7 +19,6 @@ import numpy as np
 from minqat import nn
 from minqat.core.errors import MinqatError, NotFiniteError
 from minqat.core.op import Array
-from minqat.core.tape import no_grad
 from minqat.core.tensor import Tensor
 from minqat.forecast.bands import Model, band_factors, stretched
 from minqat.forecast.breakdown import seasonal_change
@@ -32,6 +33,7 @@ from minqat.forecast.split import TEST, TRAINING, VALIDATION, TimeSplit
 from minqat.forecast.tft import TFT
 from minqat.forecast.training.checkpointer import Checkpointer
 from minqat.forecast.training.course import Course, averaged
+from minqat.forecast.training.lessons import Batch, lessons
 from minqat.forecast.windows import Windows, evenly
 from minqat.integer.encoding import CALENDAR_COUNTS, Encoding, Variable
 from minqat.integer.model import IntegerModel
@@ -158,11 +160,26 @@ class Trainer:
         other.settings = settings
         return other
 
-    def batches(self, stream: int, first: int = 0) -> Iterator[tuple[Array, ...]]:
-        """Endless random training batches. Each depends only on the seed, the stream and its number."""
-        for number in range(first, 2**62):
-            rng = np.random.default_rng([self.settings.seed, stream, number])
-            yield self.windows.training_batch(rng.choice(self.training, self.settings.batch), self.scales)
+    def _batch(self, stream: int, number: int) -> Batch:
+        """A random training batch, which depends only on the seed, the stream and its number."""
+        rng = np.random.default_rng([self.settings.seed, stream, number])
+        return self.windows.training_batch(rng.choice(self.training, self.settings.batch), self.scales)
+
+    def batches(self, stream: int, first: int = 0) -> Iterator[Batch]:
+        return (self._batch(stream, number) for number in itertools.count(first))
+
+    def _lessons(self, teacher: TFT, step: nn.TrainStep, stream: int, first: int, last: int) -> Iterator[Batch]:
+        plan = Plan(teacher.eval(), **self._limits)
+
+        def teach(batches: Iterator[Batch]) -> list[Array]:
+            if self.resources.max_memory is not None:  # the two plans together must stay within it
+                step.release()
+            ranks = self.checkpointer.ranks
+            own = [plan(*batch[:-2]) for batch in itertools.islice(batches, ranks.rank, None, ranks.size)]
+            plan.release()
+            return [each for turn in itertools.zip_longest(*ranks.gather(own)) for each in turn if each is not None]
+
+        return lessons(functools.partial(self._batch, stream), teach, first, last)
 
     def test_forecast(self, label: str, model: nn.Module | IntegerModel) -> Array:
         """On the test windows, with progress if they are many."""
@@ -185,8 +202,9 @@ class Trainer:
             prepared.quantizing = False  # only a switch: the plan is the same, and needs no ranges
             needs.append(Plan(prepared, **split).nbytes(*batch[:-2]))
             if settings.qat_steps:
-                loss = self.with_settings(settings)._loss(prepared, model)
-                needs.append(nn.TrainStep(loss, nn.SGD(prepared.parameters()), **split).nbytes(*batch))
+                loss = self.with_settings(settings)._loss(prepared, is_taught=True)
+                taught = np.zeros((2, settings.horizon, len(settings.quantiles)), np.float32)
+                needs.append(nn.TrainStep(loss, nn.SGD(prepared.parameters()), **split).nbytes(*batch, taught))
         if max(needs) > limit:
             mend = "" if self.resources.checkpoint_activations else ", try --checkpoint-activations"
             raise MinqatError(
@@ -217,7 +235,7 @@ class Trainer:
                 course = course.heeding_clear_gains(rows, settings.horizon)
         edges = self.windows.edges.sum(0)
         more_rows = min(_MOST_REPLAY, float((edges[-1] - edges[0]) / (edges[VALIDATION] - edges[0])))
-        return self._fit("float", model, self._loss(model), course, stream=0, more_rows=more_rows)
+        return self._fit("float", model, course, stream=0, more_rows=more_rows)
 
     def with_true_bands(
         self, models: Mapping[str, Model], end: int = TEST
@@ -249,29 +267,31 @@ class Trainer:
     def fine_tuned(self, phase: str, model: Model, teacher: TFT) -> tuple[Model, History]:
         """A copy after the QAT phase's steps. Given a float model, this is the control for those steps."""
         tuned, settings = copy.deepcopy(model), self.settings
-        loss = self._loss(tuned, teacher.eval())
-        return tuned, self._fit(
-            phase, tuned, loss, Course.fixed(settings.fine_tuning_lr(), settings.qat_steps), stream=2
-        )
+        course = Course.fixed(settings.fine_tuning_lr(), settings.qat_steps)
+        return tuned, self._fit(phase, tuned, course, stream=2, teacher=teacher if settings.distillation else None)
 
-    def _loss(self, model: nn.Module, teacher: TFT | None = None) -> Loss:
+    def _loss(self, model: nn.Module, is_taught: bool = False) -> Loss:
         quantiles, share = self.settings.quantiles, self.settings.distillation
 
         def loss(*batch: Tensor) -> Tensor:
-            *inputs, target, weights = batch
-            if teacher is None or not share:
-                return nn.pinball_loss(model(*inputs), target, quantiles, weights)
-            with no_grad():
-                taught = teacher(*inputs)
+            *inputs, target, weights = batch[:-1] if is_taught else batch
             forecast = model(*inputs)
+            pinball = nn.pinball_loss(forecast, target, quantiles, weights)
+            if not is_taught:
+                return pinball
             # Half the distance is the pinball loss of a median, so the two terms are of one size.
-            distance = abs(forecast - taught).mean() / 2
-            return (1 - share) * nn.pinball_loss(forecast, target, quantiles, weights) + share * distance
+            return (1 - share) * pinball + share * abs(forecast - batch[-1]).mean() / 2
 
         return loss
 
     def _fit(
-        self, name: str, model: nn.Module, loss: Loss, course: Course, stream: int, more_rows: float = 1.0
+        self,
+        name: str,
+        model: nn.Module,
+        course: Course,
+        stream: int,
+        more_rows: float = 1.0,
+        teacher: TFT | None = None,
     ) -> History:
         """Do what the checkpoint has left of a phase, and leave the model at its best."""
         checkpoint, phase = self.checkpointer.checkpoint, self._phase(name)
@@ -279,22 +299,27 @@ class Trainer:
             course = course.replayed(checkpoint.history[name].kept_step, more_rows)
         if phase not in checkpoint.history or phase == checkpoint.running:
             with self.checkpointer.phase(phase):
-                self._take_steps(name, model.train(), loss, course, stream)
+                self._take_steps(name, model.train(), course, stream, teacher)
         model.load_state_dict(checkpoint.states[phase])
         model.eval()
         return checkpoint.history[phase]
 
-    def _take_steps(self, name: str, model: nn.Module, loss: Loss, course: Course, stream: int) -> None:
+    def _take_steps(self, name: str, model: nn.Module, course: Course, stream: int, teacher: TFT | None) -> None:
         checkpointer, checkpoint, phase = self.checkpointer, self.checkpointer.checkpoint, self._phase(name)
         optimizer = course.optimizer(model)
         history = checkpoint.history.setdefault(phase, History())
         split = checkpointer.restore(model, optimizer) if history.losses else None
+        loss = self._loss(model, is_taught=teacher is not None)
         step = nn.TrainStep(loss, optimizer, mpi=self.mpi, **self._limits | (split._asdict() if split else {}))
         network, seconds, done = Plan(model, **self._limits), deque[float](maxlen=_TIMED_STEPS), len(history.losses)
         self.progress(phase, 0, course.last, "")
         if not done:
             self._keep_if_best(phase, course, model, step, network)
-        for batch in self.batches(stream, done):
+        for batch in (
+            self._lessons(teacher, step, stream, done, course.last)
+            if teacher is not None
+            else self.batches(stream, done)
+        ):
             if checkpointer.failure or course.is_over(done, history.kept_step):
                 return
             start, done = time.perf_counter(), done + 1

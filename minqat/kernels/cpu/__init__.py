@@ -15,6 +15,7 @@ from minqat.kernels.cpu import (
     dynamic,
     elementwise,
     formats,
+    fusion,
     gru,
     integer,
     lstm,
@@ -26,7 +27,6 @@ from minqat.kernels.cpu import (
     take,
     training,
 )
-from minqat.kernels.cpu.fusion import fused
 from minqat.kernels.cpu.integer.network import NetworkRunner
 from minqat.kernels.cpu.program import Program
 from minqat.runtime.backend import Backend, Call, NativeRunner
@@ -42,6 +42,7 @@ __all__ = [
     "dynamic",
     "elementwise",
     "formats",
+    "fusion",
     "gru",
     "integer",
     "lstm",
@@ -74,7 +75,7 @@ class CpuBackend(Backend):
         return None
 
     def rearranged(self, graph: Graph) -> Graph:
-        return fused(without_transposes(graph))
+        return fusion.fused(without_transposes(graph))
 
     def native_runner(self, network: Network, limits: dict[int, Array], threads: int | None) -> NativeRunner:
         return NetworkRunner(network, limits, threads)

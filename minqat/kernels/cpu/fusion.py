@@ -51,11 +51,15 @@ def _round(
             below, above = -relu(-below), relu(above)
         extremes[channel] = larger(below, extremes[channel])
         extremes[channels + channel] = larger(above, extremes[channels + channel])
-    for channel in range(channels):
-        grid = read_grid(grids, channel, channels)
-        for start in range(channel * inner, outer * channels * inner, channels * inner):
-            for i in range(0, inner, LANES):
-                _round_vector(x, y, inside, start + i, inner - i, grid, rectifies)
+    start, whole = 0, inner & -LANES
+    for _ in range(outer):
+        for channel in range(channels):
+            grid = read_grid(grids, channel, channels)
+            for i in range(start, start + whole, LANES):
+                _round_vector(x, y, inside, i, LANES, grid, rectifies)
+            if whole < inner:
+                _round_vector(x, y, inside, start + whole, inner - whole, grid, rectifies)
+            start += inner
 
 
 @launches(_ROUNDING.name)

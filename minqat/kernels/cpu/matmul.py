@@ -16,6 +16,7 @@ Strided = tuple[Items, int, int]  # any matrix: its start, and the distances bet
 _WIDE = TILE_VECTORS * LANES
 _full, _four_rows = define_tile(TILE_ROWS, TILE_VECTORS, looks_ahead=True), define_tile(4, TILE_VECTORS, ragged=True)
 _one_row, _one_long_row = define_tile(1, TILE_VECTORS), define_tile(1, 4 * TILE_VECTORS)
+_two_rows = define_tile(2, 2 * TILE_VECTORS)
 _narrow, _last_columns = define_tile(6, 1, ragged=True), define_tile(6, 1, ragged=True, partial=True)
 
 
@@ -30,6 +31,10 @@ def _product(
     long = columns - columns % (4 * _WIDE) if rows == 1 else 0
     for column in range(0, long, 4 * _WIDE):
         _one_long_row(operands, 0, column)
+    if rows == 2:  # as in a recurrent layer's micro-batch
+        long = columns - columns % (2 * _WIDE)
+        for column in range(0, long, 2 * _WIDE):
+            _two_rows(operands, 0, column)
     for column in range(long, whole, _WIDE):  # columns outermost, so that a panel of b stays in cache
         for row in range(0, tall, TILE_ROWS):
             _full(operands, row, column)
