@@ -430,17 +430,27 @@ fault(
 fault(
     "convolution-pads-with-code-zero",
     ops("int_conv"),
-    ("kernels/cpu/integer/conv.py", "gather_rows, x, rows, zero,", "gather_rows, x, rows, 0,"),
+    ("kernels/cpu/integer/conv.py", "padding_stage(x.dtype, stored, zero)", "padding_stage(x.dtype, stored, 0)"),
 )
 fault(
     "mask-hides-at-its-threshold",
     ops("int_softmax"),
-    ("kernels/cpu/integer/normalize.py", "flags > highest_seen", "flags >= highest_seen"),
+    ("kernels/cpu/integer/softmax.py", "flags > highest_seen", "flags >= highest_seen"),
 )
 fault(
     "requantizer-ignores-relu",
     ops("int_add"),
-    ("kernels/cpu/integer/requantize.py", "by_group(out.lows)", "out.qmin"),
+    ("kernels/cpu/integer/requantize.py", "zero_point), by_group(out.lows)", "zero_point), out.qmin"),
+)
+fault(
+    "bytes-pad-with-the-unshifted-zero-point",
+    "tests/kernels/cpu/test_integer.py",
+    ("kernels/cpu/integer/codes.py", "grid.zero_point - start,", "grid.zero_point,"),
+)
+fault(
+    "fused-relu-passes-its-gradient",
+    "tests/kernels/cpu/test_training.py",
+    ("kernels/cpu/fusion.py", "in_range & passes if rectifies else in_range", "in_range"),
 )
 fault("maximum-loses-nan", ops("maximum"), (FORMULAS, "where(a != a, a, maximum(a, b))", "maximum(a, b)"))
 fault(

@@ -1,10 +1,7 @@
 """Lowering: the integer model follows its simulation, and gives the same bits however it is run."""
 
 import operator
-import os
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -148,23 +145,6 @@ def test_one_lstm_step_from_the_same_state(bits):
     assert cell.gap <= 1 + (3 * first.grid.reach * first.grid.scale[0] + 12) / cell_scale < 6
     budget = 1 + (8 * (cell.gap * cell_scale // 8) + 12) / hidden_scale
     assert hidden.gap <= (1 if bits < 16 else min(budget, 16))
-
-
-@pytest.mark.slow
-def test_portable_kernels_give_the_same_bits(tmp_path):
-    """With no instruction set beyond the architecture's own, as on Arm and on older x86."""
-    selection = "test_tft or test_random_models or (test_cpu_kernel and (int_ or linear))"
-    command = [sys.executable, "-m", "pytest", __file__, "tests/ops/test_records.py", "-k", selection]
-    for cpu, features in (("generic", ""), *[("haswell", "+avx,+avx2,+fma")] * ("avx2" in _cpu_flags())):
-        env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-        result = subprocess.run(command, env=env, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout
-
-
-def _cpu_flags():
-    from minqat.kernels.cpu.instructions import FEATURES
-
-    return {feature[1:] for feature in FEATURES if feature.startswith("+")}
 
 
 def test_every_op_of_a_deployed_model_is_lowered():

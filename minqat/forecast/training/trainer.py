@@ -203,7 +203,7 @@ class Trainer:
             needs.append(Plan(prepared, **split).nbytes(*batch[:-2]))
             if settings.qat_steps:
                 loss = self.with_settings(settings)._loss(prepared, is_taught=True)
-                taught = np.zeros((2, settings.horizon, len(settings.quantiles)), np.float32)
+                taught = np.zeros((len(batch[0]), settings.horizon, len(settings.quantiles)), np.float32)
                 needs.append(nn.TrainStep(loss, nn.SGD(prepared.parameters()), **split).nbytes(*batch, taught))
         if max(needs) > limit:
             mend = "" if self.resources.checkpoint_activations else ", try --checkpoint-activations"

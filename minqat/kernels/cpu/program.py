@@ -126,7 +126,7 @@ def readable_bytes(array: Array) -> int:
 
 
 class Program:
-    """Programs of the same calls may be given the same `prepared`, to share such things as packed weights."""
+    """Programs may be given the same `prepared`, to share such things as packed weights."""
 
     def __init__(self, threads: int = 1, prepared: dict[object, Any] | None = None) -> None:
         self.threads, self._prepared = threads, {} if prepared is None else prepared
@@ -134,20 +134,23 @@ class Program:
         self._kept: list[object] = []  # the table holds only addresses
         self._tasks: list[_Task] = []
         self._room, self._used = np.empty(0, np.uint8), 0
-        self._launched = self._shared_work = 0
+        self._shared_work = 0
 
     def launch(self, call: Call) -> None:
         if call.op.name not in LAUNCHERS:
             raise MinqatError(f"The op {call.op.name!r} has no cpu kernel. Add one, or use the numpy device.")
-        self._used, self._launched = 0, self._launched + 1
+        self._used = 0
         LAUNCHERS[call.op.name](self, *call.inputs, *call.outputs, **call.attrs)
 
-    def once(self, make: Callable[[], Made], *key: object) -> Made:
-        """What this call has made before, under this key, in any program."""
-        if (key := (self._launched, *key)) not in self._prepared:
-            self._prepared[key] = make()
-        self._kept.append(self._prepared[key])
-        return self._prepared[key]
+    def once(self, make: Callable[[], Made], *causes: object) -> Made:
+        """What any program has made before from these, which must be all that it depends on.
+
+        An array counts by its identity. It is kept, so that no other can take that over.
+        """
+        key = make.__qualname__, *(id(each) if isinstance(each, np.ndarray) else each for each in causes)
+        if key not in self._prepared:
+            self._prepared.setdefault(key, (make(), causes))
+        return self._prepared[key][0]
 
     def scratch(self, shape: int | Shape, dtype: DTypeLike = np.float32) -> Array:
         """An array that lasts for this op. Pages that no op reaches take no memory, so the room grows in leaps."""

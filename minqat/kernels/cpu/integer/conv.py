@@ -179,7 +179,8 @@ def _convolve(
         if (not is_ready or readable_bytes(x) < x.nbytes + overrun)
         else ([], [0], 0)
     )
-    finish, packed = program.once(pack, form, fold)
+    causes = weight, weight_zero, bias, multiplier, shift, source, out, form, fold, window, geometry.images[2:]
+    finish, packed = program.once(pack, *causes)
     panels = [
         Panel(
             *(form.product(len(each.initial) // LANES), planes[each.term.plane], program.table(each.term.steps)),

@@ -100,7 +100,7 @@ def embedding(
             table[start : start + _TABLE_ROWS] = embedding_table(constants["out"], **rows)
         return table
 
-    table = program.once(stored)
+    table = program.once(stored, y.dtype, *constants.values())
     program.add(_embedding, indices, table, y, *table_layout(indices, sizes), table.shape[1])
 
 

@@ -130,7 +130,7 @@ def _table_routine(
         whole = np.ascontiguousarray(np.pad(whole, [(0, 0), (0, max(0, 256 - whole.shape[1]))]))
         return permutable(whole) if x.dtype == BYTE else whole
 
-    entries = program.once(stored, id(table), grids[0], out)
+    entries = program.once(stored, table, grids[0], out, x.dtype, y.dtype)
     return _look_up.compiled(x.dtype, y.dtype).address, list(entries[:, origin(grids[0], x) - grids[0].qmin :])
 
 
