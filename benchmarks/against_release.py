@@ -5,6 +5,7 @@ and the two take turns, so that a slow spell of the machine hits both. The work 
 """
 
 import functools
+import itertools
 import os
 import statistics
 import subprocess
@@ -13,8 +14,29 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 25
+ROUNDS = 12
 SECONDS = 0.3  # of each turn
+
+
+def distilling(teacher, student, inputs, target):
+    """A step as that version's `minqat train` takes it: with the teacher in it, or asked once in several steps."""
+    import minqat as mq
+
+    def loss(known, observed, target, taught=None):
+        if taught is None:
+            with mq.no_grad():
+                taught = teacher(known, observed)
+        forecast = student(known, observed)
+        return mq.nn.pinball_loss(forecast, target, (0.1, 0.5, 0.9)) + abs(forecast - taught).mean() / 2
+
+    step = mq.nn.TrainStep(loss, mq.nn.Adam(student.parameters(), 1e-4, clip_norm=1.0), threads=1)
+    if not (Path(mq.__file__).parent / "forecast/training/lessons.py").exists():
+        return functools.partial(step, *inputs, target)
+    from minqat.forecast.training.lessons import PASSES
+
+    plan, steps = mq.Plan(teacher, threads=1), itertools.count()
+    taught = functools.lru_cache(1)(lambda _: plan(*inputs))
+    return lambda: step(*inputs, target, taught(next(steps) // PASSES))
 
 
 def jobs():
@@ -36,6 +58,7 @@ def jobs():
     for threads in (1, 2):
         step = mq.nn.TrainStep(loss, mq.nn.Adam(qat.parameters(), 1e-4, clip_norm=1.0), threads=threads)
         found[f"QAT step, {threads} threads"] = functools.partial(step, *inputs, target)
+    found["QAT step with distillation, 1 thread"] = distilling(model.eval(), qat, inputs, target)
     deployed = mq.load("model.safetensors", threads=1)
     for batch in (1, 64):
         found[f"Forecast, batch {batch}"] = functools.partial(deployed, *[x[:batch] for x in inputs])

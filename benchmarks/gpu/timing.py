@@ -1,14 +1,12 @@
 """Time rivals in turns, and say what they ran on."""
 
-import os
 import platform
-import re
 import timeit
-from pathlib import Path
 
 import numpy as np
 
 import minqat as mq
+from benchmarks.speed.machine import cpu_name
 
 GPU = mq.Device("cuda")
 
@@ -20,9 +18,6 @@ def median_ms(*functions, rounds=5, calls=10):
 
 
 def machine():
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    cpu = f"{named[1] if named else platform.processor() or platform.machine()} with {os.cpu_count()} threads"
     driver = GPU.memory.driver
     gpu = f"{driver.name}, {'with' if driver.has_blas else 'without'} cuBLAS"
-    return f"{gpu}; {cpu}; Python {platform.python_version()}, NumPy {np.__version__}"
+    return f"{gpu}; {cpu_name()}; Python {platform.python_version()}, NumPy {np.__version__}"

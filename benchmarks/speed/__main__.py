@@ -1,13 +1,16 @@
 """Print the tables of docs/performance.md. Name some parts, such as `steps forecasts`, to run only those."""
 
-import sys
+import argparse
+import functools
 import warnings
+from pathlib import Path
 
-from benchmarks.speed import compiling, inference, processes, rounding, scaling, training
+from benchmarks.speed import compiling, inference, machine, networks, processes, rounding, scaling, training
 
 PARTS = [
     training.steps,
     training.wide_steps,
+    training.cnn_steps,
     inference.forecasts,
     inference.products,
     rounding.fake_quantization,
@@ -15,6 +18,7 @@ PARTS = [
     processes.memory,
     processes.starting,
 ]
+ON_MODELS = [networks.cnns, networks.minilm, networks.overhead, networks.loading]
 OTHER_TABLES = {"scaling": scaling.show, "compiling": compiling.show}
 
 
@@ -29,11 +33,22 @@ def show(parts):
 
 def main():
     warnings.simplefilter("ignore")  # PyTorch warns of its own deprecations
-    known = [*(part.__name__ for part in PARTS), *OTHER_TABLES]
-    chosen = set(sys.argv[1:] or known)
+    known = [*(part.__name__ for part in ON_MODELS + PARTS), *OTHER_TABLES]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(known))
+    parser.add_argument(
+        "--models", type=Path, help="a folder with resnet18 and minilm, from benchmarks.compress.models"
+    )
+    parser.add_argument("--tiny", type=Path, help="a folder with MLPerf Tiny's models, as NAME_int8.tflite")
+    options = parser.parse_args()
+    chosen = set(options.parts or known)
     if unknown := chosen - set(known):
-        sys.exit(f"There is no part {unknown.pop()!r}. Choose from {', '.join(known)}.")
-    if parts := [part for part in PARTS if part.__name__ in chosen]:
+        parser.error(f"There is no part {unknown.pop()!r}. Choose from {', '.join(known)}.")
+    parts = [functools.partial(part, options.models, options.tiny) for part in ON_MODELS if part.__name__ in chosen]
+    if parts and not (options.models and options.tiny):
+        parser.error("Give --models and --tiny, or name parts that need neither.")
+    print(f"{machine.described()}\n")
+    if parts := parts + [part for part in PARTS if part.__name__ in chosen]:
         show(parts)
     for name in sorted(chosen & OTHER_TABLES.keys()):
         print()

@@ -62,10 +62,14 @@ def cnn_gigaflops(name):
     return 2e-9 * (3 * sum(products) - products[0])
 
 
-def our_cnn_step(name, device="cpu", threads=1, **sizes):
+def our_cnn(name):
     mq.manual_seed(0)
+    return _network(name, mq.nn, mq.nn.BatchNorm)
+
+
+def our_cnn_step(name, device="cpu", threads=1, **sizes):
     images, labels = cnn_batch(**sizes)
-    qat = mq.prepare(_network(name, mq.nn, mq.nn.BatchNorm).to(device), images)
+    qat = mq.prepare(our_cnn(name).to(device), images)
     mq.calibrate(qat, [images])
     optimizer = mq.nn.Adam(qat.parameters(), 1e-4)
     step = mq.nn.TrainStep(lambda x, labels: mq.nn.cross_entropy(qat(x), labels), optimizer, threads=threads)

@@ -4,9 +4,7 @@ import statistics
 import time
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 
 THREADS = (1, 2)
 
@@ -54,12 +52,5 @@ def fastest(times, *prefixes):
     return name, times[name]
 
 
-def best_gflops():
-    """Of OpenBLAS in float32, on one thread."""
-    rates = []
-    with threadpool_limits(1):
-        for size in (256, 512, 1024):
-            a = np.ones((size, size), np.float32)
-            b, c = a.copy(), a.copy()
-            rates.append(2e-6 * size**3 / medians({"": lambda a=a, b=b, c=c: np.matmul(a, b, out=c)}, 0.3)[""])
-    return max(rates)
+def repeated(function, count):
+    return lambda: [function() for _ in range(count)]

@@ -13,11 +13,11 @@ from onnxruntime import quantization
 
 import minqat as mq
 from benchmarks.speed.harness import Row, fastest, medians
+from benchmarks.speed.machine import share
 from benchmarks.speed.reference import prepared, reference_batch, reference_model
 from minqat.core.device import CPU, backend
 from minqat.core.op import OPS, Spec
 from minqat.formats.qparams import QParams
-from minqat.integer.fixed_point import CODE
 from minqat.integer.ops.dense import linear_constants
 from minqat.runtime.backend import Call
 from tests.support.twin import Twin
@@ -45,10 +45,18 @@ def peer_sessions(model, feed, folder):
     torch.onnx.export(Twin(model).eval(), example, exported, input_names=list(feed), dynamo=False)
     logging.disable(logging.WARNING)
     quantization.quant_pre_process(exported, plain, skip_symbolic_shape=True)
-    quantization.quantize_dynamic(plain, dynamic)
+    quantization.quantize_dynamic(plain, dynamic, per_channel=True, reduce_range=saturates())
     options = {"op_types_to_quantize": ["MatMul", "Gemm"], "activation_type": quantization.QuantType.QUInt8}
-    quantization.quantize_static(plain, static, _Batches(feed), **options)
+    quantization.quantize_static(plain, static, _Batches(feed), per_channel=True, reduce_range=saturates(), **options)
     return {"float32": session(plain), "dynamic int8": session(dynamic), "static int8": session(static)}
+
+
+def products_of(model):
+    """For one sample, in its layers as they are written."""
+    depths = {"int_matmul": lambda node: node[0].shape[-1], "int_lstm": lambda node: len(node.attrs["weight"])}
+    depths |= dict.fromkeys(("int_linear", "int_conv"), lambda node: node.attrs["weight"].shape[-1])
+    nodes = model.network.graph()[0].nodes
+    return sum(node.outputs[0].size * depths[node.op.name](node) for node in nodes if node.op.name in depths)
 
 
 def forecasts():
@@ -65,15 +73,17 @@ def forecasts():
             error = np.abs(np.reshape(function(), expected.shape) - expected).mean() / np.abs(expected).mean()
             assert error < (1e-4 if "float" in name else 0.1), (name, error)
         times = medians(contenders, seconds=4)
-        yield Row(f"Integer forecast, batch {batch}", times["ours"], *fastest(times, "ONNX"))
+        limit = share(batch * products_of(ours), times["ours"], "bytes")
+        yield Row(f"Integer forecast, batch {batch}", times["ours"], *fastest(times, "ONNX"), limit=limit)
 
 
-def _peer_product(x, weight):
-    """uint8 × uint8, which ONNX Runtime sums exactly on every CPU, with the weights packed beforehand."""
+def _peer_product(x, weight, signed):
+    """uint8 × int8 or uint8 × uint8, with the weights packed beforehand."""
     helper, types = onnx.helper, onnx.TensorProto
-    constants = {"w": (weight.T + 128).astype(np.uint8), "zero": np.array(128, np.uint8)}
+    constants = {"w": weight.T.astype(np.int8) if signed else (weight.T + 128).astype(np.uint8)}
+    constants |= {"zero": np.array(128, np.uint8), "w_zero": np.array(128 * (not signed), constants["w"].dtype)}
     graph = helper.make_graph(
-        [helper.make_node("MatMulInteger", ["x", "w", "zero", "zero"], ["y"])],
+        [helper.make_node("MatMulInteger", ["x", "w", "zero", "w_zero"], ["y"])],
         "product",
         [helper.make_tensor_value_info("x", types.UINT8, x.shape)],
         [helper.make_tensor_value_info("y", types.INT32, (len(x), len(weight)))],
@@ -93,18 +103,33 @@ def _peer_product(x, weight):
     return run
 
 
-def products(rows=512):
-    """Ours also rescales its sums to 8-bit codes, which the peer leaves undone."""
+@functools.cache
+def saturates():
+    """Whether ONNX Runtime's uint8 × int8 kernel gives wrong sums on this CPU, as it does on x86 without VNNI."""
+    return (_peer_product(np.full((16, 64), 127), np.full((16, 64), 127), signed=True)()[0] != 64 * 127**2).any()
+
+
+def _product(rows, width, largest):
     rng, cpu, op = np.random.default_rng(0), backend(CPU), OPS["int_linear"]
-    for width in (32, 64, 128, 256, 512, 1024):
-        codes, weight = rng.integers(-128, 128, (rows, width)), rng.integers(-127, 128, (width, width))
-        source, out = QParams((1.0,), (0,), -128, 127), QParams((128 * width**0.5,), (0,), -128, 127)
-        constants = linear_constants(source, weight, QParams(np.ones(width), 0, -127, 127), None, out)
-        x, y, attrs = *(cpu.empty(Spec(codes.shape, CODE)) for _ in "xy"), {"grids": [source], "out": out, **constants}
-        cpu.write(x, codes)
-        ours, peer = cpu.bind([Call(op, [x], [y], attrs)]), _peer_product(codes, weight)
-        times = medians({"ours": ours, "peer": peer}, seconds=0.6)
-        np.testing.assert_array_equal(peer()[0], codes.astype(float) @ weight.T)
-        np.testing.assert_array_equal(y, op.reference(x, **attrs))
-        rate = f"{2e-6 * rows * width**2 / times['ours']:.0f} GOP/s"
-        yield Row(f"int8 matmul, {rows} × {width} × {width}", times["ours"], "ONNX Runtime", times["peer"], limit=rate)
+    codes, weight = rng.integers(-128, 128, (rows, width)), rng.integers(-largest, largest + 1, (width, width))
+    source, out = QParams((1.0,), (0,), -128, 127), QParams((largest * width**0.5,), (0,), -128, 127)
+    constants = linear_constants(source, weight, QParams(np.ones(width), 0, -127, 127), None, out)
+    # As in a model's arena, there is room after them.
+    x, y = (cpu.view(cpu.allocate(codes.size + (1 << 16)), Spec(codes.shape, np.dtype(np.uint8))) for _ in "xy")
+    x[...], attrs = codes + 128, {"grids": [source], "out": out, **constants}
+    peers = {
+        f"ONNX Runtime, uint8 × {'u' * (not signed)}int8": _peer_product(codes, weight, signed)
+        for signed in (True, False)
+    }
+    exact = {name: peer for name, peer in peers.items() if (peer()[0] == codes.astype(float) @ weight.T).all()}
+    times = medians({"ours": cpu.bind([Call(op, [x], [y], attrs)]), **exact}, seconds=1.5, rounds=15)
+    np.testing.assert_array_equal(y.astype(int) - 128, op.reference(codes, **attrs))
+    work = f"{'int8' if largest > 64 else '7-bit'} matmul, {rows} × {width} × {width}"
+    return Row(work, times["ours"], *fastest(times, "ONNX"), limit=share(rows * width**2, times["ours"], "bytes"))
+
+
+def products(rows=512):
+    """Ours also rescales its sums to 8-bit codes, which the peer leaves undone. Only its exact kernels count."""
+    yield from (_product(rows, width, 127) for width in (128, 256, 512, 1024))
+    if saturates():  # but not with such weights
+        yield from (_product(rows, width, 63) for width in (128, 1024))

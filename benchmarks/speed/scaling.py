@@ -1,10 +1,12 @@
 """How a QAT step's time and memory grow when one size of the reference task is made ten times larger."""
 
+import functools
 import logging
 
 import numpy as np
 
 import minqat as mq
+from benchmarks.speed import cnns
 from benchmarks.speed.harness import medians
 from benchmarks.speed.reference import prepared, reference_batch, reference_model
 from benchmarks.speed.training import gigaflops
@@ -25,7 +27,7 @@ def _step(batch=64, **sizes):
     return (
         lambda: step(*arrays),
         gigaflops(model, arrays),
-        sum(each.nbytes for each in step._planned.schedules.values()),
+        step.nbytes(*arrays),
     )
 
 
@@ -51,3 +53,24 @@ def show():
     times = medians({"step": base, **cuts}, seconds=2)
     for name in ("rows", "series"):  # these change only the cutting of a batch
         print(f"| {name} | 1.0× | {(times['step'] + times[name]) / (times['step'] + times['base']):.2f}× | 1.0× |")
+    _show_images()
+
+
+def _integer_cnn(batch=1, side=32):
+    images = cnns.cnn_batch(batch, side)[0]
+    mq.calibrate(qat := mq.prepare(cnns.our_cnn("plain"), images), [images])
+    return functools.partial(mq.IntegerModel(mq.convert(qat).network, {}, threads=1), images)
+
+
+def _show_images():
+    """101 × 101 is ten times 32 × 32 pixels, less 0.4%."""
+    print("\n| Time of | Ten times the batch | Ten times the pixels |\n|---|--:|--:|")
+    makers = {f"A QAT step of the {name} CNN": functools.partial(cnns.our_cnn_step, name) for name in cnns.CNNS}
+    for work, make in (makers | {"The plain CNN in integers": _integer_cnn}).items():
+        batch = cnns.BATCH if work in makers else 1
+        times = medians(
+            {"base": make(), "batch": make(batch=10 * batch), "pixels": make(side=101)}, seconds=2, rounds=7
+        )
+        print(
+            f"| {work} | {times['batch'] / times['base']:.1f}× | {times['pixels'] / times['base']:.1f}× |", flush=True
+        )

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 
 import minqat as mq
-from benchmarks.speed.harness import Row, at_each_thread_count, best_gflops, fastest, medians
+from benchmarks.speed import cnns
+from benchmarks.speed.harness import Row, at_each_thread_count, fastest, medians, repeated
+from benchmarks.speed.machine import share
 from benchmarks.speed.reference import DROPOUT, our_step, prepared, reference_batch, reference_model
+from minqat.forecast.training.lessons import PASSES
 from tests.support.models import QUANTILES, quantile_loss
 from tests.support.twin import Twin, pinball_loss
 
@@ -55,8 +58,8 @@ def gigaflops(model, batch):
     return 6e-9 * products
 
 
-def _share(model, batch, milliseconds, limit):
-    return f"{1000 * gigaflops(model, batch) / milliseconds / limit:.0%} of OpenBLAS's {limit:.0f} GFLOP/s"
+def _share(model, batch, milliseconds):
+    return share(gigaflops(model, batch) / 2e-9, milliseconds, "floats")
 
 
 def steps():
@@ -67,7 +70,6 @@ def steps():
         {
             "QAT": our_step(prepared(model), batch, 1),
             "two": our_step(prepared(model), batch, 2),
-            "distilling": our_step(prepared(model), batch, 1, teacher=copy.deepcopy(model).eval()),
             "float": our_step(copy.deepcopy(model), batch, 1),
             **at_each_thread_count("PyTorch QAT", twin_step(model, batch, quantized=True)),
             **at_each_thread_count("PyTorch eager", twin_step(model, batch, quantized=False)),
@@ -75,7 +77,7 @@ def steps():
         },
         seconds=20,
     )
-    shares = {name: _share(model, batch, times[name], best_gflops()) for name in ("QAT", "float")}
+    shares = {name: _share(model, batch, times[name]) for name in ("QAT", "float")}
     for peer in dict.fromkeys(["PyTorch QAT, 1 thread", fastest(times, "PyTorch QAT")[0]]):
         yield Row("QAT step, 1 thread", times["QAT"], peer, times[peer], limit=shares["QAT"])
     single = fastest(times, "PyTorch eager, 1", "torch.compile, 1")[0]
@@ -84,7 +86,9 @@ def steps():
     yield Row("QAT step, 2 threads", times["two"], *fastest(times, "PyTorch QAT"))
     yield Row("QAT step, 2 threads", times["two"], "ours, 1 thread", times["QAT"])
     yield Row("QAT step, 1 thread", times["QAT"], "our float step", times["float"])
-    yield Row("The same with distillation, as in `minqat train`", times["distilling"], "our float step", times["float"])
+    pair = {"plain": our_step(prepared(model), batch, 1), "taught": our_step(prepared(model), batch, 1, model.eval())}
+    times = medians({name: repeated(step, PASSES) for name, step in pair.items()}, rounds=7)
+    yield Row("The same with distillation", times["taught"] / PASSES, "ours without", times["plain"] / PASSES)
 
 
 def wide_steps():
@@ -95,6 +99,20 @@ def wide_steps():
     times = medians(
         {"one": ours[1], "two": ours[2], **at_each_thread_count("PyTorch QAT", twin_step(model, batch, True))}, rounds=3
     )
-    share, single = _share(model, batch, times["one"], best_gflops()), "PyTorch QAT, 1 thread"
-    yield Row("QAT step at hidden 160, 1 thread", times["one"], single, times[single], limit=share)
+    limit, single = _share(model, batch, times["one"]), "PyTorch QAT, 1 thread"
+    yield Row("QAT step at hidden 160, 1 thread", times["one"], single, times[single], limit=limit)
     yield Row("QAT step at hidden 160, 2 threads", times["two"], *fastest(times, "PyTorch QAT"))
+
+
+def cnn_steps():
+    """Each figure is the mean of as many steps as hold one that observes."""
+    for name in cnns.CNNS:
+        steps = {f"ours {threads}": cnns.our_cnn_step(name, threads=threads) for threads in (1, 2)}
+        for layout, form in (("last", torch.channels_last), ("first", torch.contiguous_format)):
+            steps[f"PyTorch FX QAT, channels {layout}"] = cnns.torch_cnn_step(name, form)
+        torch.set_num_threads(1)
+        times = medians({key: repeated(step, OBSERVE_EVERY) for key, step in steps.items()}, rounds=5)
+        times = {key: each / OBSERVE_EVERY for key, each in times.items()}
+        limit = share(cnns.cnn_gigaflops(name) / 2e-9, times["ours 1"], "floats")
+        yield Row(f"QAT step of the {name} CNN", times["ours 1"], *fastest(times, "PyTorch"), limit=limit)
+        yield Row("The same on 2 threads", times["ours 2"], "ours, 1 thread", times["ours 1"])

@@ -164,7 +164,7 @@ def _array(name: str, entry: Any, tensors: Mapping[str, Array]) -> Array:
     require(name not in _SETTINGS, f"Its {name} cannot be an array.")
     require(array.dtype.kind == "i" and array.size, f"Its {name} is not an array of whole numbers.")
     require(-limit < int(array.min()) and int(array.max()) < limit, f"Its {name} is out of range.")
-    return narrowest(array) if name == "weight" else array.astype(np.int64)
+    return narrowest(array, copy=False) if name == "weight" else array.astype(np.int64)
 
 
 def _layer(fields: list[Any], tensors: Mapping[str, Array]) -> Layer:

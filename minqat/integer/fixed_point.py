@@ -110,8 +110,8 @@ def signed_bits(array: Array) -> int:
     return max(2, max(int(array.max()), -int(array.min()) - 1).bit_length() + 1)
 
 
-def narrowest(array: Array) -> Array:
-    return array.astype(next(f"i{size}" for size in (1, 2, 4, 8) if signed_bits(array) <= 8 * size))
+def narrowest(array: Array, copy: bool = True) -> Array:
+    return array.astype(next(f"i{size}" for size in (1, 2, 4, 8) if signed_bits(array) <= 8 * size), copy=copy)
 
 
 def code_spec(shape: Shape) -> Spec:

@@ -194,7 +194,10 @@ def load_checked(
         require_format(path, header, name, newest)
         checksum = str(header.get("checksum")).encode()
         file.seek(0)
-        if hashlib.sha256(file.read().replace(checksum, _BLANK_CHECKSUM, 1)).hexdigest().encode() != checksum:
+        start = file.read(8)
+        start += file.read(_header_end(start) - 8)
+        digest = hashlib.file_digest(file, lambda: hashlib.sha256(start.replace(checksum, _BLANK_CHECKSUM, 1)))  # type: ignore[arg-type]
+        if digest.hexdigest().encode() != checksum:
             raise MinqatError(f"{path} has been altered or damaged: its checksum does not match.")
         return _read_all(path, tensors), header
 

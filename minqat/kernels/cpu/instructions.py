@@ -19,7 +19,8 @@ from numba.extending import intrinsic
 from minqat.core.op import Array
 from minqat.kernels.primitives import LANES, call_llvm, constant, mangled
 
-FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+_, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = set(_features.split(","))
 AVX2, AVX512, ARM_DOT = "+avx2" in FEATURES, "+avx512bw" in FEATURES, "+dotprod" in FEATURES
 VNNI = "+avx512vnni" in FEATURES if AVX512 else "+avxvnni" in FEATURES
 HAS_QUADS = AVX2 or ARM_DOT

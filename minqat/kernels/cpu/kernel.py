@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import cfunc, from_dtype, types
+from numba import from_dtype, types
 from numba.core import event
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+from numba.core.sigutils import normalize_signature
 from numpy.typing import DTypeLike
 
 from minqat.kernels.cpu.lanes import ARGUMENT_TYPES
@@ -52,12 +55,28 @@ class _Notice(event.Listener):
 _notice = _Notice()
 
 
-def _compile(function: Callable[..., None], signature: Any) -> Any:
-    with event.install_listener("numba:compile", _notice):
-        try:
-            return cfunc(signature, cache=True, error_model="numpy")(function)
-        except (RuntimeError, OSError):  # no folder can be written to, or the disk is full
-            return cfunc(signature, error_model="numpy")(function)
+class _LeanCache(FunctionCache):
+    """Numba readies its whole compiler before it opens its cache, which takes 60 MB and half a second."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
+def _compile(function: Callable[..., None], signature: Any, cache: bool = True) -> Any:
+    # A kernel allocates nothing, so it needs none of Numba's runtime.
+    compiled = CFunc(
+        function, normalize_signature(signature), locals={}, options={"error_model": "numpy", "_nrt": False}
+    )
+    try:
+        compiled._cache = _LeanCache(function) if cache else compiled._cache
+        with event.install_listener("numba:compile", _notice):
+            compiled.compile()
+    except (RuntimeError, OSError):  # no folder can be written to, or the disk is full
+        if not cache:
+            raise
+        return _compile(function, signature, cache=False)
+    return compiled
 
 
 class Kernel:

@@ -71,19 +71,16 @@ def test_a_read_only_install(tmp_path, has_home):
 _FOR_ARM = """
 import sys
 from pathlib import Path
-from numba import cfunc
 from minqat.core.device import CPU, backend
-from minqat.kernels.cpu import program
+from minqat.kernels.cpu import kernel
 from tests.support.records import KERNEL_OPS, assert_matches_reference
 
-def keeping(signature, **options):
-    def compile_and_keep(function):
-        compiled = cfunc(signature, **options | {"cache": False})(function)
-        Path(sys.argv[1], f"{function.__module__}.{function.__qualname__}.ll").write_text(compiled.inspect_llvm())
-        return compiled
-    return compile_and_keep
+def keeping(function, signature, compile=kernel._compile):
+    compiled = compile(function, signature, cache=False)
+    Path(sys.argv[1], f"{function.__module__}.{function.__qualname__}.ll").write_text(compiled.inspect_llvm())
+    return compiled
 
-program.cfunc = keeping
+kernel._compile = keeping
 for name in KERNEL_OPS:
     assert_matches_reference(backend(CPU), name)
 """
