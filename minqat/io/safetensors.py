@@ -196,7 +196,7 @@ def load_checked(
         file.seek(0)
         start = file.read(8)
         start += file.read(_header_end(start) - 8)
-        digest = hashlib.file_digest(file, lambda: hashlib.sha256(start.replace(checksum, _BLANK_CHECKSUM, 1)))  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, lambda: hashlib.sha256(start.replace(checksum, _BLANK_CHECKSUM, 1)))  # type: ignore[call-overload]
         if digest.hexdigest().encode() != checksum:
             raise MinqatError(f"{path} has been altered or damaged: its checksum does not match.")
         return _read_all(path, tensors), header

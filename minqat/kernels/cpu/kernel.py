@@ -65,7 +65,7 @@ class _LeanCache(FunctionCache):
 
 def _compile(function: Callable[..., None], signature: Any, cache: bool = True) -> Any:
     # A kernel allocates nothing, so it needs none of Numba's runtime.
-    compiled = CFunc(
+    compiled: Any = CFunc(
         function, normalize_signature(signature), locals={}, options={"error_model": "numpy", "_nrt": False}
     )
     try:
@@ -95,7 +95,7 @@ class Kernel:
         assert len(self.annotations) <= MAX_ARGUMENTS
 
     def compiled(self, *dtypes: DTypeLike) -> Any:
-        if (key := tuple(map(np.dtype, dtypes))) not in self._compiled:
+        if (key := tuple(np.dtype(each) for each in dtypes)) not in self._compiled:
             pointers = {at: types.CPointer(from_dtype(dtype)) for at, dtype in zip(self.generic, key, strict=True)}
             arguments = [
                 ARGUMENT_TYPES.get(name) or pointers[self.annotations.index(name) if name == "Items" else at]

@@ -214,9 +214,9 @@ class Program:
         return run
 
     @staticmethod
-    def _c_array(words: Sequence[int]) -> Any:
+    def _c_array(words: list[int]) -> Any:
         array = (ctypes.c_int64 * len(words))()
-        array[:] = words
+        array[:] = [*words]
         return array
 
 

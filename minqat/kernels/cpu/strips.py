@@ -263,11 +263,13 @@ class Strips:
         x_line, self._program, self._staged_bytes = math.prod(pixels) * x_item, program, staged_bytes
         self.count = len(y) * -(-geometry.down // lines)
         self._job = Job(
-            *(program.table(stages), len(stages), 0, 0, program.table(followers), len(followers)),
-            *(program.table(rows), program.table(targets), geometry.down, width, lines),
-            *(window.stride[0], window.padding[0], geometry.span, x_line, height * x_line),
-            *(y.strides[1], y.strides[0], y.itemsize, y.shape[3]),
-        )
+            stages=program.table(stages), stage_count=len(stages), panels=0, panel_count=0,
+            followers=program.table(followers), follower_count=len(followers),
+            rows=program.table(rows), targets=program.table(targets), height=geometry.down, width=width, lines=lines,
+            stride=window.stride[0], above=window.padding[0], span=geometry.span,
+            x_line=x_line, x_image=height * x_line,
+            y_line=y.strides[1], y_image=y.strides[0], y_item=y.itemsize, y_row=y.shape[3],
+        )  # fmt: skip
 
     def arguments(self, panels: Sequence[tuple[int, ...]]) -> tuple[Array, Array, Array]:
         """For `run_strips`: the job of these panels, and rooms of its own for staging and for sums."""

@@ -247,13 +247,14 @@ def attention(
     score_bound, mixed_bound = attention_bounds(grids, depth, keys, heads // value_heads)
     is_narrow = score_bound < NARROW and max(grids[1].reach, grids[2].reach) < 2**15
     requantizer = group_requantizers(out, 1, multiplier, shift, mixed_bound if is_narrow else NARROW)
-    routines = (kernel.compiled(requantizer.dtype).address for kernel in (_multiply, probabilities))
-    rows = whole_vectors(max(depth, keys + 1)), max(1, SCORES_AT_ONCE // whole_vectors(keys))
-    job = _Attention(*routines, heads, queries, keys, depth, value_depth, shared_value, causal, *rows)
+    multiply, normalise = (kernel.compiled(requantizer.dtype).address for kernel in (_multiply, probabilities))
+    left_row, normalised = whole_vectors(max(depth, keys + 1)), max(1, SCORES_AT_ONCE // whole_vectors(keys))
+    sizes = heads, queries, keys, depth, value_depth
+    job = np.array(_Attention(multiply, normalise, *sizes, shared_value, causal, left_row, normalised))
     for part in program.parts(batch * value_heads, batch * heads * queries * keys * (depth + value_depth + 64)):
         by_key = _factor(program, depth, keys, grids[0].zero_point[0], grids[1], requantizer.dtype)
         by_value = _factor(program, keys, value_depth, 0, grids[2], requantizer.dtype)
-        buffers = query, key, value, y, program.scratch((_BLOCK, job.left_row), np.int16)
-        buffers += (probabilities_room(program, job.normalised, whole_vectors(keys)),)
+        left = program.scratch((_BLOCK, left_row), np.int16)
+        buffers = query, key, value, y, left, probabilities_room(program, normalised, whole_vectors(keys))
         constants = scoring_table(**scoring), requantizer
-        program.add(_attention, np.array(job), *by_key, *by_value, *constants, *buffers, part.start, part.stop)
+        program.add(_attention, job, *by_key, *by_value, *constants, *buffers, part.start, part.stop)

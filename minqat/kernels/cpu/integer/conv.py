@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,28 +85,54 @@ class _Packed(NamedTuple):
     constants: Array
 
 
-def _pack(panels: Iterable[Columns], form: Form, requantizers: Array, starts: Array) -> list[_Packed]:
+def _with_constants(panels: Iterable[Columns], form: Form, requantizers: Array, starts: Array) -> Iterator[_Packed]:
     """`requantizers` is (FIELDS, outputs), and `starts` has what each sum starts from."""
-    packed, wraps = [], requantizers.dtype == np.int32
+    wraps = requantizers.dtype == np.int32
     for panel in panels:
         count, own = len(panel.words), terms(panel, form, wraps)
-        table = np.zeros((FIELDS + 1 if wraps else _LAST + 1, whole_vectors(count)), requantizers.dtype)
-        table[:FIELDS, :count], table[_BIAS, :count] = (
-            x[..., panel.first :][..., :count] for x in (requantizers, starts)
-        )
+        columns = slice(panel.first, panel.first + count)
         for number, term in enumerate(own):
+            table = np.zeros((_BIAS + 1 if wraps else _LAST + 1, whole_vectors(count)), requantizers.dtype)
+            table[:FIELDS, :count], table[_BIAS, :count] = requantizers[:, columns], starts[columns]
             if not wraps:
-                table = table.copy()
                 table[_LIFT:, 0] = term.lift, number == 0, number == len(own) - 1
             initial = table[_BIAS] if wraps else np.zeros(table.shape[1], np.int32)
-            packed.append(_Packed(term, panel.first, count, initial, table))
-    # All weights lie in one block, in the order in which they are read. The planes of a term share theirs.
+            yield _Packed(term, panel.first, count, initial, table)
+
+
+def _side_by_side(packed: list[_Packed]) -> list[_Packed]:
+    """With all weights in one block, in the order in which they are read. The planes of a term share theirs."""
     weights = {id(each.term.weights): each.term.weights for each in packed}
     block, start = NUMPY.memory.allocate(sum(aligned(each.nbytes) for each in weights.values())), 0
     for key, own in weights.items():
         weights[key] = np.ndarray(own.shape, own.dtype, block, start)
         weights[key][...], start = own, start + aligned(own.nbytes)
     return [each._replace(term=each.term._replace(weights=weights[id(each.term.weights)])) for each in packed]
+
+
+def _pack(
+    geometry: Geometry, form: Form, fold: int, source: QParams, out: QParams, centred: Array, bias: Array | None,
+    multiplier: Array, shift: Array,
+) -> tuple[Kernel, list[_Packed]]:  # fmt: skip
+    """The kernel that finishes a layer's sums, and its panels. `centred` is (groups, outputs, inputs)."""
+    biases = np.zeros(shift.shape, np.int64) if bias is None else bias
+    bound = accumulator_bound(source, centred).reshape(shift.shape) + np.abs(biases)
+    is_wide = needs_int64(centred, bound) or len(form.planes) > 1
+    requantizers = requantizer_table(out, multiplier, shift, NARROW if is_wide else bound)
+    finish = _finish if requantizers.dtype == np.int32 else _finish_term
+    if not is_wide and (short := short_requantizers(out, multiplier, shift)) is not None:
+        finish, requantizers = _finish_short, short
+    starts = biases - by_group(form.seen(source.zero_point)) * centred.sum(-1, np.int64)  # with the zero point in them
+
+    folded, taps = np.tile(centred, (fold, 1, 1)) if fold > 1 else centred, geometry.taps()
+    if form.depthwise:
+        panels = depthwise_panels(folded, taps)
+    else:
+        channels = centred.shape[2] // taps.size
+        firsts = geometry.starts(1)[0, :fold, None] + np.arange(len(centred)) * channels
+        panels = dense_panels(folded, firsts.ravel(), (taps[..., None] + np.arange(channels)).ravel(), form.values)
+    by_column = np.tile(requantizers.reshape(FIELDS, -1), fold), np.tile(starts.ravel(), fold)
+    return finish, _side_by_side(list(_with_constants(panels, form, *by_column)))
 
 
 def _folding(geometry: Geometry, outputs: int, depthwise: bool) -> int:
@@ -140,58 +166,41 @@ def _convolve(
     source, window, centred = grids[0], geometry.window, centred_weight(weight, weight_zero)
     centred = centred.reshape(-1, *centred.shape[-2:])
     groups, outputs, inputs = centred.shape
-    channels, taps = inputs // window.taps, geometry.taps()
-    depthwise = channels == outputs == 1
+    depthwise = inputs == window.taps and outputs == 1
     fold = _folding(geometry, groups * outputs, depthwise)
-    lines = geometry.strip_lines(
-        window.stride[0] * geometry.pitch * 2 + y.nbytes // geometry.images[0] // geometry.down, weight.size
-    )
-    rows = geometry.starts(lines)[:, ::fold]
-    run = channels * (window.kernel[1] if groups == window.dilation[1] == 1 else 1)
-    form = choose_form(centred, source, run, lines if rows.shape[1] == 1 else rows.shape[1], depthwise)
+    result = geometry.results(y, fold)
+    lines = geometry.strip_lines(2 * window.stride[0] * geometry.pitch + result[0, 0].nbytes, weight.size)
+    run = inputs // (window.kernel[0] if groups == window.dilation[1] == 1 else window.taps)
+    form = choose_form(centred, source, run, lines if result.shape[2] == 1 else result.shape[2], depthwise)
+    rows = geometry.starts(lines)[:, ::fold] * (4 if depthwise else form.dtype.itemsize)
 
-    def pack() -> tuple[Kernel, list[_Packed]]:
-        bound = accumulator_bound(source, centred, None if bias is None else bias.reshape(groups, outputs))
-        is_wide = needs_int64(centred, bound) or len(form.planes) > 1
-        requantizers = requantizer_table(out, multiplier, shift, NARROW if is_wide else bound.reshape(shift.shape))
-        finish = _finish if requantizers.dtype == np.int32 else _finish_term
-        if not is_wide and (short := short_requantizers(out, multiplier, shift)) is not None:
-            finish, requantizers = _finish_short, short
-        # The zero point moves into the bias, as the product sees it.
-        zeros = sum(
-            ((source.zero_point + add) >> down).astype(form.dtype).astype(np.int64) << down for add, down in form.planes
-        )
-        starts = (0 if bias is None else bias) - by_group(np.asarray(zeros)) * centred.sum(-1, np.int64)
-        folded = np.tile(centred, (fold, 1, 1)) if fold > 1 else centred
-        if depthwise:
-            panels = depthwise_panels(folded, taps)
-        else:
-            firsts = geometry.starts(1)[0, :fold, None] + np.arange(groups) * channels
-            panels = dense_panels(folded, firsts.ravel(), (taps[..., None] + np.arange(channels)).ravel(), form.values)
-        by_column = np.tile(requantizers.reshape(FIELDS, -1), fold), np.tile(starts.ravel(), fold)
-        return finish, _pack(panels, form, *by_column)
-
-    rows = rows * (4 if depthwise else form.dtype.itemsize)
+    # The product reads whole words or tiles, so even an input that is in its form needs room after it.
     overrun = SLACK + (amx.ROWS * int(np.diff(rows.ravel()).max(initial=0)) if form.values == amx.DEPTH else 0)
+    stages, planes, room = _staging(geometry, lines, form, x, source.zero_point[0])
     is_ready = x.dtype == form.dtype and form.planes == ((0, 0),) and not (depthwise or any(window.padding))
-    stages, planes, room = (
-        _staging(geometry, lines, form, x, source.zero_point[0])
-        if (not is_ready or readable_bytes(x) < x.nbytes + overrun)
-        else ([], [0], 0)
-    )
+    if is_ready and readable_bytes(x) >= x.nbytes + overrun:
+        stages, room = [], 0
+
     causes = weight, weight_zero, bias, multiplier, shift, source, out, form, fold, window, geometry.images[2:]
-    finish, packed = program.once(pack, *causes)
+    finish, packed = program.once(
+        lambda: _pack(geometry, form, fold, source, out, centred, bias, multiplier, shift), *causes
+    )
     panels = [
         Panel(
-            *(form.product(len(each.initial) // LANES), planes[each.term.plane], program.table(each.term.steps)),
-            *(len(each.term.steps), program.address(each.term.weights), program.address(each.initial)),
-            finish.compiled(y.dtype).address,
-            *(program.address(each.constants), each.column, each.columns),
+            product=form.product(len(initial) // LANES),
+            start=planes[term.plane],
+            steps=program.table(term.steps),
+            depth=len(term.steps),
+            weights=program.address(term.weights),
+            initial=program.address(initial),
+            finish=finish.compiled(y.dtype).address,
+            constants=program.address(constants),
+            column=column,
+            columns=columns,
         )
-        for each in packed
+        for term, column, columns, initial, constants in packed
     ]
     followers = [follower(program, fused, y, other) for fused, other in zip(then, others)]
-    result = geometry.results(y, fold)
     strips = Strips(program, geometry, rows, stages, room + overrun, x.itemsize, result, followers)
     strips.add(panels, x, y, y.size * (inputs + _FINISHING_WORK))
 

@@ -191,10 +191,10 @@ def _launch(name: str, program: Program, *buffers: Array, **attrs: Any) -> None:
     views = [np.broadcast_to(array, arrays[-1].shape) for array in arrays]
     for group, own in enumerate(constants):
         for walk in walk_views(*[view[..., group, :] if constants[1:] else view for view in views], in_runs=True):
-            starts: Any = walk[:3]
+            starts, strides = walk[:3], np.array(walk[7:]).reshape(3, 4)
             table = [
-                [program.address(start), *strides[:2] * start.itemsize, *strides[2:]]
-                for start, strides in zip(starts, np.reshape(walk[7:], (3, 4)))
+                [program.address(np.asarray(start)), *steps[:2] * array.itemsize, *steps[2:]]
+                for array, start, steps in zip(arrays, starts, strides)
             ]
             program.add(_walk, routine, program.address(own), np.array(table), *walk[3:7])
 

@@ -123,7 +123,7 @@ class _Instance:
         for call in bind_memory(graph.nodes, arena, block, buffers, memory):
             program.launch(call)
         for index, tensor, result in zip(network.outputs, graph.outputs, self.outputs):
-            codes, grid = buffers.get(tensor.key, tensor.data), grids[index]
+            codes, grid = buffers[tensor.key] if tensor.data is None else tensor.data, grids[index]
             assert grid is not None
             fields, sizes = _by_group(grid, codes)
             program.add(_dequantize, codes, fields, result, *sizes)
@@ -184,7 +184,7 @@ class NetworkRunner:
         """Pieces are powers of two, so that a server's batches of every size need few instances."""
         batch = len(arrays[0])
         workers = max(1, min(self.threads, batch, batch * self._work // _WORK_A_THREAD))
-        outputs, refused = [np.empty((batch, *shape), np.float32) for shape in self._shapes], []
+        outputs, refused = [np.empty((batch, *shape), np.float32) for shape in self._shapes], list[slice]()
 
         def run_share(start: int, stop: int) -> None:
             while start < stop and not refused:

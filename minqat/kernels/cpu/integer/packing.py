@@ -43,6 +43,11 @@ class Form(NamedTuple):
         """What the product takes a staged value for."""
         return np.dtype(np.int16 if self.kind != "quads" else np.int8 if QUAD_CODES[0] else np.uint8)
 
+    def seen(self, codes: Array) -> Array:
+        """What these count for, over all planes."""
+        planes = [((codes + add) >> down).astype(self.dtype).astype(np.int64) << down for add, down in self.planes]
+        return np.sum(planes, 0)
+
     def product(self, vectors: int) -> int:
         is_amx = self.values == amx.DEPTH
         kernel = amx.define_product(vectors) if is_amx else indexed.define_product(self.kind, vectors, self.depthwise)

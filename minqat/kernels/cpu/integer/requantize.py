@@ -95,8 +95,8 @@ def long_product(_: Any, a: Any, b: Any) -> Any:
             fenced = call_llvm(builder, f"llvm.arithmetic.fence.{mangled(reals.type)}", reals.type, reals)
             return builder.ashr(builder.shl(builder.bitcast(fenced, long), half), half)
 
-        products = [builder.mul(*[widened(x, parity) for x in factors]) for parity in (0, 1)]
-        return lanes_of(builder, *products, range(LANES))
+        even, odd = (builder.mul(*[widened(x, parity) for x in factors]) for parity in (0, 1))
+        return lanes_of(builder, even, odd, range(LANES))
 
     return Lanes(types.int64)(a, b), generate
 
@@ -108,9 +108,11 @@ def _halves(_: Any, total: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         parts = [lanes_of(builder, values[0], values[0], range(at, at + LANES // 2)) for at in (0, LANES // 2)]
-        words = [builder.bitcast(part, context.get_value_type(ints)) for part in parts]
+        even, odd = (builder.bitcast(part, context.get_value_type(ints)) for part in parts)
         places = [(lane & -2) + LANES * (lane & 1) for lane in range(LANES)]
-        return cgutils.pack_array(builder, [lanes_of(builder, *words, [at + top for at in places]) for top in (1, 0)])
+        return cgutils.pack_array(
+            builder, [lanes_of(builder, even, odd, [at + top for at in places]) for top in (1, 0)]
+        )
 
     return types.UniTuple(ints, 2)(total), generate
 
