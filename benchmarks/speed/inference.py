@@ -45,9 +45,9 @@ def peer_sessions(model, feed, folder):
     torch.onnx.export(Twin(model).eval(), example, exported, input_names=list(feed), dynamo=False)
     logging.disable(logging.WARNING)
     quantization.quant_pre_process(exported, plain, skip_symbolic_shape=True)
-    quantization.quantize_dynamic(plain, dynamic, per_channel=True, reduce_range=saturates())
+    quantization.quantize_dynamic(plain, dynamic, reduce_range=saturates())
     options = {"op_types_to_quantize": ["MatMul", "Gemm"], "activation_type": quantization.QuantType.QUInt8}
-    quantization.quantize_static(plain, static, _Batches(feed), per_channel=True, reduce_range=saturates(), **options)
+    quantization.quantize_static(plain, static, _Batches(feed), reduce_range=saturates(), **options)
     return {"float32": session(plain), "dynamic int8": session(dynamic), "static int8": session(static)}
 
 
@@ -106,7 +106,8 @@ def _peer_product(x, weight, signed):
 @functools.cache
 def saturates():
     """Whether ONNX Runtime's uint8 × int8 kernel gives wrong sums on this CPU, as it does on x86 without VNNI."""
-    return (_peer_product(np.full((16, 64), 127), np.full((16, 64), 127), signed=True)()[0] != 64 * 127**2).any()
+    sums, _ = _peer_product(np.full((16, 64), 127), np.full((16, 64), 127), signed=True)()
+    return bool((sums != 64 * 127**2).any())
 
 
 def _product(rows, width, largest):

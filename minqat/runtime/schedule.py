@@ -17,7 +17,7 @@ from minqat.runtime.arena import Arena, aligned, shares_input
 from minqat.runtime.backend import Backend, Call, is_vacuous
 from minqat.runtime.layout import Layout
 from minqat.runtime.ranks import Ranks
-from minqat.runtime.threads import finish, submit
+from minqat.runtime.threads import run_together
 
 Buffers = dict[object, Buffer]
 _EMPTY_TOTAL = {"add": 0.0, "maximum": -np.inf}
@@ -120,13 +120,8 @@ class Schedule:
         gathered = {t.key: np.empty((count, *t.shape), t.dtype) for t in graph.outputs if graph.is_batched(t)}
         self._before()
         shares = [range(index, count, len(workers)) for index in range(len(workers))]
-        first, running = self._ranks.rank * count, []
-        try:
-            for worker, share in zip(workers[1:], shares[1:]):
-                running.append(submit(worker.run, share, pieces, gathered, first))
-            workers[0].run(shares[0], pieces, gathered, first)
-        finally:
-            finish(running)
+        arguments = pieces, gathered, self._ranks.rank * count
+        run_together(*[functools.partial(worker.run, share, *arguments) for worker, share in zip(workers, shares)])
         if self._combine:
             self._combine()
             for (how, _), total in workers[0].totals.items():

@@ -113,7 +113,7 @@ class Splitter:
         if share == 1 or cache_bytes is None:
             return share
         working = self.layout(share).private.nbytes
-        if working <= cache_bytes // 8:  # too little work to wake a thread for
+        if working <= cache_bytes // 2:  # too little work to wake a thread for
             return share
         weights = sum(leaf.spec.nbytes for leaf in self.whole.leaves() if leaf.requires_grad)
         ideal = min(share * max(cache_bytes, _WORK_PER_WEIGHT * weights) / working, share / threads)

@@ -133,7 +133,7 @@ def main(features, *arguments):
     with mock.patch.object(type(cpu_target.target_context.codegen()), "magic_tuple", lambda _: ("", "", features)):
         from minqat.kernels.cpu import amx, program
     amx.is_granted = lambda: "+amx-int8" in features
-    program.submit = lambda *_: None  # so that one thread has the tiles
+    program.offer = lambda *_: None  # so that one thread has the tiles
     status = pytest.main(list(arguments))
     assert not TILES.faults, TILES.faults[0]
     assert bool(TILES.products) == amx.is_granted()

@@ -52,7 +52,8 @@ def centred_weight(weight: Array, weight_zero: Array | None) -> Array:
 
 def accumulator_bound(source: QParams, centred: Array, bias: Array | None = None) -> Array:
     """The most that each output's sum can be, whatever the input."""
-    return source.reach * np.abs(centred).sum(-1, np.int64) + (0 if bias is None else np.abs(bias))
+    magnitudes = np.abs(centred).view(f"u{centred.itemsize}")  # unsigned, since int8 has no +128
+    return source.reach * magnitudes.sum(-1, np.int64) + (0 if bias is None else np.abs(bias))
 
 
 def shape_of(float_op: str, *specs: Spec | None, **attrs: Any) -> Shape:

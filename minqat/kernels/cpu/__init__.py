@@ -31,7 +31,7 @@ from minqat.kernels.cpu.integer.network import NetworkRunner
 from minqat.kernels.cpu.program import Program
 from minqat.runtime.backend import Backend, Call, NativeRunner
 from minqat.runtime.ranks import Ranks
-from minqat.runtime.threads import finish, submit
+from minqat.runtime.threads import run_together
 from minqat.runtime.transposes import without_transposes
 
 __all__ = [
@@ -59,20 +59,15 @@ _WORTH_THREADS = 2**21  # values
 
 
 class CpuBackend(Backend):
-    cache_bytes = 8 << 20  # a core's share of a typical last-level cache
+    cache_bytes = 2 << 20  # about a core's second cache. The last level is shared, and much slower
     threaded = True
 
     def run(self, call: Call) -> None:
         """Threads share an eager call that is long enough to be worth waking them for."""
         if call.outputs[0].size < _WORTH_THREADS or call.op.name not in rounding.DIVISIBLE:
             return super().run(call)
-        first, *others = [self.bind([piece]) for piece in rounding.DIVISIBLE[call.op.name](call, Ranks().threads())]
-        running = [submit(other) for other in others]
-        try:
-            first()
-        finally:
-            finish(running)
-        return None
+        pieces = rounding.DIVISIBLE[call.op.name](call, Ranks().threads())
+        return run_together(*[self.bind([piece]) for piece in pieces])
 
     def rearranged(self, graph: Graph) -> Graph:
         return fusion.fused(without_transposes(graph))

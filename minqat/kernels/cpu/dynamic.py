@@ -8,9 +8,10 @@ import numpy as np
 
 from minqat.core.op import Array
 from minqat.kernels.cpu.formats import to_real, to_whole
-from minqat.kernels.cpu.integer.dense import in_pairs, needs_int64, packed_weight
+from minqat.kernels.cpu.integer.dense import needs_int64, packed_weight
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Floats, Items, Routine, Shorts, convert, invoke, load, offset, present, store
+from minqat.kernels.cpu.movement import copy
 from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.cpu.rounding import reach
 from minqat.kernels.formulas import INFINITY, NAN, ZERO, F, Real, choose_grid
@@ -20,6 +21,15 @@ from minqat.ops.dynamic import ROW_QMAX, StoredWeight, centred_rows, row_scales
 _BLOCK = 48  # rows that are quantized, multiplied and scaled while they are still in cache
 # A weight is packed once, however many plans, threads and time steps use it.
 _packed: weakref.WeakKeyDictionary[StoredWeight, tuple[int, Array, Array, Array]] = weakref.WeakKeyDictionary()
+
+
+def _in_pairs(program: Program, x: Array) -> Array:
+    """`x` with an even count of values in each row."""
+    if x.shape[-1] % 2 == 0:
+        return x
+    even = np.zeros((*x.shape[:-1], x.shape[-1] + 1), np.int16)
+    copy(program, x, even[..., :-1])
+    return even
 
 
 @inline
@@ -90,5 +100,5 @@ def _code_product(
 
 @launches("code_product")
 def code_product(program: Program, codes: Array, y: Array, *, weight: Array, dtype: type) -> None:
-    (product, packed), codes = packed_weight(weight, dtype is np.int64), in_pairs(program, codes)
+    (product, packed), codes = packed_weight(weight, dtype is np.int64), _in_pairs(program, codes)
     program.add(_code_product, product, codes, packed, np.zeros(len(weight), dtype), y, *y.shape, codes.shape[1] // 2)

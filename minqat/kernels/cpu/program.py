@@ -6,7 +6,6 @@ kernel calls to a `Program`.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import itertools
@@ -29,7 +28,7 @@ from minqat.kernels.cpu.kernel import MAX_ARGUMENTS, Kernel
 from minqat.kernels.cpu.lanes import ARGUMENT_TYPES, Longs, Routine, invoke, offset, read
 from minqat.runtime.arena import aligned
 from minqat.runtime.backend import Call
-from minqat.runtime.threads import submit
+from minqat.runtime.threads import offer
 
 Launcher = TypeVar("Launcher", bound=Callable[..., None])
 Made = TypeVar("Made")
@@ -134,6 +133,7 @@ class Program:
         self._kept: list[object] = []  # the table holds only addresses
         self._tasks: list[_Task] = []
         self._room, self._used = np.empty(0, np.uint8), 0
+        self._shelf, self._filled = np.empty(0, np.uint8), 0
         self._shared_work = 0
 
     def launch(self, call: Call) -> None:
@@ -160,6 +160,14 @@ class Program:
             self._kept.append(self._room)
         self._used += nbytes
         return np.ndarray(shape, dtype, self._room, self._used - nbytes)
+
+    def lasting(self, array: Array) -> Array:
+        """A copy that lies just after the last one. They come from ever larger blocks, which get huge pages."""
+        if self._filled + array.nbytes > len(self._shelf):
+            self._shelf, self._filled = NUMPY.memory.allocate(4 * max(array.nbytes, len(self._shelf))), 0
+        copy = np.ndarray(array.shape, array.dtype, self._shelf, self._filled)
+        copy[...], self._filled = array, self._filled + aligned(array.nbytes)
+        return copy
 
     def address(self, array: Array) -> int:
         self._kept.append(array)
@@ -222,7 +230,5 @@ class Program:
 
 def _with_helpers(share: Callable[[Any], None], helpers: int) -> None:
     counters = (ctypes.c_int64 * (2 * _DONE))()  # this run's own, so that a helper that comes after it finds no task
-    with contextlib.suppress(MemoryError):  # if no thread can be started, this one does it all
-        for _ in range(helpers):
-            submit(share, counters)
+    offer(*[functools.partial(share, counters)] * helpers)
     share(counters)

@@ -32,12 +32,13 @@ from minqat.kernels.cpu.lanes import (
 from minqat.kernels.cpu.matmul import matmul, product_of
 from minqat.kernels.cpu.movement import copy
 from minqat.kernels.cpu.program import Program
-from minqat.kernels.primitives import LANES, constant
+from minqat.kernels.primitives import LANES, call_llvm, constant, mangled
 from minqat.ops.windows import Margins, Window
 
 _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])  # and infinity. These are exact in binary, and amplify errors little
 _TILE, _SPAN = 4, 6
 _PLANES = _SPAN**2
+_NOISE = 2.0**-18  # of a tile's largest plane: more than rounding leaves of a result that is truly 0
 _BLOCK = 48  # tiles at a time
 _WEIGHTS_A_TILE = 4096  # channels times outputs. More cost more to transform than an image's tiles save
 
@@ -60,6 +61,21 @@ _MATRICES = {
     "results to": _evaluation(_TILE),
     "results from": _evaluation(_TILE).T,
 }
+
+
+def _magnitude(builder: Any, x: Any) -> Any:
+    return call_llvm(builder, f"llvm.fabs.{mangled(x.type)}", x.type, x)
+
+
+def _larger_magnitude(builder: Any, x: Any, so_far: Any) -> Any:
+    size = _magnitude(builder, x)
+    return size if so_far is None else builder.select(builder.fcmp_ordered(">", size, so_far), size, so_far)
+
+
+def _without_noise(builder: Any, result: Any, largest: Any) -> Any:
+    """A sum over blank pixels must be exactly 0, or a ReLU would let its gradient through."""
+    noise = builder.fmul(largest, constant(largest.type, _NOISE))
+    return builder.select(builder.fcmp_ordered("<", _magnitude(builder, result), noise), result.type(None), result)
 
 
 @intrinsic(prefer_literal=True)
@@ -87,13 +103,16 @@ def _transform_vector(_: Any, name: Any, pixels: Any, planes: Any, plane: Any, c
 
         (source, target), (size, given) = (in_image, in_planes)[:: 1 if to_planes else -1], matrix.shape
         start = emit_load(builder, bias, channel) if name.literal_value == "results from" else None
-        columns = [
-            list(applied([emit_load(builder, source(row * given + column), channel) for row in range(given)]))
-            for column in range(given)
-        ]
-        for row, vectors in enumerate(zip(*columns)):
-            for column, vector in enumerate(applied(vectors, start)):
-                emit_store(builder, target(row * size + column), channel, vector)
+        columns, largest = [], None
+        for column in range(given):
+            vectors = [emit_load(builder, source(row * given + column), channel) for row in range(given)]
+            columns.append(list(applied(vectors)))
+            for vector in vectors if start is not None else ():
+                largest = _larger_magnitude(builder, vector, largest)
+        for row, across in enumerate(zip(*columns)):
+            for column, vector in enumerate(applied(across, start)):
+                result = vector if largest is None else _without_noise(builder, vector, largest)
+                emit_store(builder, target(row * size + column), channel, result)
         return context.get_dummy_value()
 
     return types.void(name, pixels, planes, types.int64, types.int64, bias), generate

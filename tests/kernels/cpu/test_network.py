@@ -86,7 +86,7 @@ def test_a_small_model_wakes_no_thread(monkeypatch):
     x = np.random.default_rng(0).standard_normal((1, 16, 64, 64), np.float32)
     models = [converted(nn.Conv2d(16, outputs, 3), x) for outputs in (8, 128)]
     woken = []
-    monkeypatch.setattr("minqat.kernels.cpu.program.submit", lambda *job: woken.append(job))  # which never comes
+    monkeypatch.setattr("minqat.kernels.cpu.program.offer", lambda *works: woken.extend(works))  # which never comes
     for model, helpers in zip(models, (0, 1)):
         assert_same_bits(model, [x], batches=[1], threads=2)
         assert len(woken) == helpers

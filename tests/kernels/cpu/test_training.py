@@ -121,3 +121,16 @@ def test_a_fused_observer_still_sees_nan():
     model.parameters()[0].assign(np.full((4, 3, 3, 3), np.nan))
     with pytest.raises(mq.MinqatError, match=r"NaN|nan"):
         nn.TrainStep(lambda x: model(x).mean(), nn.SGD(model.parameters()))(IMAGES)
+
+
+def test_a_blank_background_passes_no_gradient_through_a_relu():
+    x = np.zeros((8, 16, 28, 28), np.float32)
+    x[:, :, 7:21, 6:19] = np.random.default_rng(0).random((8, 16, 14, 13))
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.ReLU())
+    model[0].bias.assign(np.zeros(16))
+    mq.calibrate(qat := mq.prepare(model, x), [x])
+    biases = []
+    for each in (copy.deepcopy(qat).to("numpy"), qat):
+        nn.TrainStep(lambda x, each=each: each(x).mean(), nn.SGD(each.parameters(), 1.0))(x)
+        biases.append(next(value for key, value in each.state_dict().items() if key.endswith("bias")))
+    np.testing.assert_allclose(*biases, rtol=2e-3)

@@ -60,15 +60,16 @@ def launches_in_shorts(name: str) -> Callable[[Callable[..., None]], Callable[..
     def register(launcher: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(launcher)
         def launch(program: Program, *buffers: Any, **constants: Any) -> None:
+            inputs = len(constants["grids"])
             grids: list[Any] = [*constants["grids"], constants["out"], constants.get("cell_grid")]
             shorts = [x if x is None or x.dtype != BYTE else program.scratch(x.shape, CODE) for x in buffers]
             changed = [(at, x, wide) for at, (x, wide) in enumerate(zip(buffers, shorts)) if wide is not x]
             for at, x, wide in changed:
-                if at < len(grids) - 2:
+                if at < inputs:
                     program.add(_recode, x, wide, x.size, grids[at].qmin)
             launcher(program, *shorts, **constants)
             for at, y, wide in changed:
-                if at >= len(grids) - 2:
+                if at >= inputs:
                     program.add(_recode, wide, y, y.size, -grids[at].qmin)
 
         return launches(name)(launch)

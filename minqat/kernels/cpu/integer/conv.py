@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minqat.core.device import NUMPY
 from minqat.core.op import Array
 from minqat.formats.qparams import QParams, by_group
 from minqat.integer.ops.conv import split_window
@@ -100,19 +99,22 @@ def _with_constants(panels: Iterable[Columns], form: Form, requantizers: Array, 
             yield _Packed(term, panel.first, count, initial, table)
 
 
-def _side_by_side(packed: list[_Packed]) -> list[_Packed]:
-    """With all weights in one block, in the order in which they are read. The planes of a term share theirs."""
-    weights = {id(each.term.weights): each.term.weights for each in packed}
-    block, start = NUMPY.memory.allocate(sum(aligned(each.nbytes) for each in weights.values())), 0
-    for key, own in weights.items():
-        weights[key] = np.ndarray(own.shape, own.dtype, block, start)
-        weights[key][...], start = own, start + aligned(own.nbytes)
-    return [each._replace(term=each.term._replace(weights=weights[id(each.term.weights)])) for each in packed]
+def _side_by_side(program: Program, packed: Iterable[_Packed]) -> Iterator[_Packed]:
+    """With all that a layer reads in the order in which it does, so that what is fetched ahead is what comes next.
+
+    Panels share a table of steps where they can, which then stays in cache.
+    """
+    tables, original = dict[bytes, Array](), None
+    for term, column, columns, *constants in packed:
+        if term.weights is not original:  # the planes of a term share theirs
+            original, weights = term.weights, program.lasting(term.weights)
+        term = term._replace(weights=weights, steps=tables.setdefault(term.steps.tobytes(), term.steps))
+        yield _Packed(term, column, columns, *map(program.lasting, constants))
 
 
 def _pack(
-    geometry: Geometry, form: Form, fold: int, source: QParams, out: QParams, centred: Array, bias: Array | None,
-    multiplier: Array, shift: Array,
+    program: Program, geometry: Geometry, form: Form, fold: int, source: QParams, out: QParams, centred: Array,
+    bias: Array | None, multiplier: Array, shift: Array,
 ) -> tuple[Kernel, list[_Packed]]:  # fmt: skip
     """The kernel that finishes a layer's sums, and its panels. `centred` is (groups, outputs, inputs)."""
     biases = np.zeros(shift.shape, np.int64) if bias is None else bias
@@ -132,7 +134,7 @@ def _pack(
         firsts = geometry.starts(1)[0, :fold, None] + np.arange(len(centred)) * channels
         panels = dense_panels(folded, firsts.ravel(), (taps[..., None] + np.arange(channels)).ravel(), form.values)
     by_column = np.tile(requantizers.reshape(FIELDS, -1), fold), np.tile(starts.ravel(), fold)
-    return finish, _side_by_side(list(_with_constants(panels, form, *by_column)))
+    return finish, list(_side_by_side(program, _with_constants(panels, form, *by_column)))
 
 
 def _folding(geometry: Geometry, outputs: int, depthwise: bool) -> int:
@@ -163,7 +165,8 @@ def _convolve(
     weight_zero: Array | None = None, then: Sequence[Fused] = (),
 ) -> None:  # fmt: skip
     """`then` has the ops that are fused in, and `others` their other operands."""
-    source, window, centred = grids[0], geometry.window, centred_weight(weight, weight_zero)
+    source, window = grids[0], geometry.window
+    centred = weight if weight_zero is None else centred_weight(weight, weight_zero)  # widened only a panel at a time
     centred = centred.reshape(-1, *centred.shape[-2:])
     groups, outputs, inputs = centred.shape
     depthwise = inputs == window.taps and outputs == 1
@@ -183,7 +186,7 @@ def _convolve(
 
     causes = weight, weight_zero, bias, multiplier, shift, source, out, form, fold, window, geometry.images[2:]
     finish, packed = program.once(
-        lambda: _pack(geometry, form, fold, source, out, centred, bias, multiplier, shift), *causes
+        lambda: _pack(program, geometry, form, fold, source, out, centred, bias, multiplier, shift), *causes
     )
     panels = [
         Panel(

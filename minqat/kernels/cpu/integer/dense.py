@@ -35,7 +35,6 @@ from minqat.kernels.cpu.lanes import (
     store,
 )
 from minqat.kernels.cpu.matmul import product_of
-from minqat.kernels.cpu.movement import copy
 from minqat.kernels.cpu.program import Program
 from minqat.kernels.primitives import LANES
 
@@ -66,16 +65,7 @@ def packed_weight(centred: Array, wide: bool) -> tuple[int, Array]:
 
 
 def needs_int64(centred: Array, bound: Array) -> bool:
-    return bool(bound.max() >= NARROW or np.abs(centred).max() >= 2**15)
-
-
-def in_pairs(program: Program, x: Array) -> Array:
-    """`x` with an even count of values in each row."""
-    if x.shape[-1] % 2 == 0:
-        return x
-    even = np.zeros((*x.shape[:-1], x.shape[-1] + 1), CODE)
-    copy(program, x, even[..., :-1])
-    return even
+    return bool(bound.max() >= NARROW or centred.max() >= 2**15 or centred.min() <= -(2**15))
 
 
 @Kernel

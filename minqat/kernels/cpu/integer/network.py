@@ -5,6 +5,7 @@ Codes are held as narrowly as their grids allow, and the ops after a product are
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ from minqat.kernels.primitives import LANES, maximum, minimum, rint, where
 from minqat.runtime.arena import Arena
 from minqat.runtime.ranks import Ranks
 from minqat.runtime.schedule import bind_memory
-from minqat.runtime.threads import finish, submit
+from minqat.runtime.threads import run_together
 
 _MOST_SAMPLES = 256  # at a time
 _CACHE_BYTES = 256 << 10  # that the values of those samples should fit in, unless the weights are larger still
@@ -157,7 +158,8 @@ class NetworkRunner:
             if array.shape[1:] != shape or len(array) != len(arrays[0]):
                 return None
         batch = len(arrays[0])
-        if 0 < batch <= min(self._piece, 1 if self.threads > 1 else batch) and not batch & (batch - 1):
+        is_one_piece = batch <= self._piece and batch.bit_count() == 1
+        if is_one_piece and (batch == 1 or self.threads == 1):
             return self._run(arrays, helped=True)
         return self._in_pieces(arrays)
 
@@ -195,11 +197,6 @@ class NetworkRunner:
                     output[piece] = result
                 start = piece.stop
 
-        edges, running = [batch * worker // workers for worker in range(workers + 1)], []
-        try:
-            for share in itertools.pairwise(edges[1:]):
-                running.append(submit(run_share, *share))
-            run_share(*edges[:2])
-        finally:
-            finish(running)
+        edges = [batch * worker // workers for worker in range(workers + 1)]
+        run_together(*[functools.partial(run_share, *share) for share in itertools.pairwise(edges)])
         return None if refused else outputs

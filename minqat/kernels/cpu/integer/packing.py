@@ -56,7 +56,7 @@ class Form(NamedTuple):
 
 def _saturating(quads: Array) -> Array:
     """For each two neighbouring weights, whether the sum of their products could pass int16."""
-    return np.abs(quads[..., ::2] + quads[..., 1::2]) > QUAD_LIMIT
+    return np.abs(np.add(quads[..., ::2], quads[..., 1::2], dtype=np.int16)) > QUAD_LIMIT
 
 
 def _repeats_often(centred: Array) -> bool:
@@ -151,7 +151,7 @@ class Term(NamedTuple):
 
 def terms(panel: Columns, form: Form, wraps: bool) -> list[Term]:
     """If a sum `wraps`, it is known to end within int32, so it is one term whatever it passes on the way."""
-    words, steps = panel[1:]
+    words, steps = panel.words.astype(np.int32), panel.steps
     if form.kind == "quads" and QUAD_LIMIT is not None:
         words, steps = _unsaturated(words, steps)
     digits, run, reach = {0: words}, len(steps), 255 if form.kind == "quads" else 2**15
