@@ -77,24 +77,32 @@ def forecasts():
         yield Row(f"Integer forecast, batch {batch}", times["ours"], *fastest(times, "ONNX"), limit=limit)
 
 
-def _peer_product(x, weight, signed):
+def _peer_product(x, weight, signed, rescales=False):
     """uint8 × int8 or uint8 × uint8, with the weights packed beforehand."""
     helper, types = onnx.helper, onnx.TensorProto
     constants = {"w": weight.T.astype(np.int8) if signed else (weight.T + 128).astype(np.uint8)}
     constants |= {"zero": np.array(128, np.uint8), "w_zero": np.array(128 * (not signed), constants["w"].dtype)}
+    node = helper.make_node("MatMulInteger", ["x", "w", "zero", "w_zero"], ["y"])
+    if rescales:
+        constants["scale"] = np.array(1e-4, np.float32)
+        node = helper.make_node("QLinearMatMul", ["x", "scale", "zero", "w", "scale", "w_zero", "scale", "zero"], ["y"])
     graph = helper.make_graph(
-        [helper.make_node("MatMulInteger", ["x", "w", "zero", "w_zero"], ["y"])],
+        [node],
         "product",
         [helper.make_tensor_value_info("x", types.UINT8, x.shape)],
-        [helper.make_tensor_value_info("y", types.INT32, (len(x), len(weight)))],
+        [helper.make_tensor_value_info("y", types.UINT8 if rescales else types.INT32, (len(x), len(weight)))],
         [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
     peer = session(
         helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9).SerializeToString()
     )
-    binding, codes, sums = peer.io_binding(), (x + 128).astype(np.uint8), np.empty((len(x), len(weight)), np.int32)
+    binding, codes, sums = (
+        peer.io_binding(),
+        (x + 128).astype(np.uint8),
+        np.empty((len(x), len(weight)), np.uint8 if rescales else np.int32),
+    )
     binding.bind_cpu_input("x", codes)
-    binding.bind_output("y", "cpu", 0, np.int32, sums.shape, sums.ctypes.data)
+    binding.bind_output("y", "cpu", 0, sums.dtype, sums.shape, sums.ctypes.data)
 
     def run():
         peer.run_with_iobinding(binding)
@@ -110,7 +118,7 @@ def saturates():
     return bool((sums != 64 * 127**2).any())
 
 
-def _product(rows, width, largest):
+def _product(rows, width, largest, rescales=False):
     rng, cpu, op = np.random.default_rng(0), backend(CPU), OPS["int_linear"]
     codes, weight = rng.integers(-128, 128, (rows, width)), rng.integers(-largest, largest + 1, (width, width))
     source, out = QParams((1.0,), (0,), -128, 127), QParams((largest * width**0.5,), (0,), -128, 127)
@@ -123,6 +131,8 @@ def _product(rows, width, largest):
         for signed in (True, False)
     }
     exact = {name: peer for name, peer in peers.items() if (peer()[0] == codes.astype(float) @ weight.T).all()}
+    if rescales:
+        exact = {f"{name}, rescaled too": _peer_product(codes, weight, "× int8" in name, True) for name in exact}
     times = medians({"ours": cpu.bind([Call(op, [x], [y], attrs)]), **exact}, seconds=1.5, rounds=15)
     np.testing.assert_array_equal(y.astype(int) - 128, op.reference(codes, **attrs))
     work = f"{'int8' if largest > 64 else '7-bit'} matmul, {rows} × {width} × {width}"
@@ -132,5 +142,6 @@ def _product(rows, width, largest):
 def products(rows=512):
     """Ours also rescales its sums to 8-bit codes, which the peer leaves undone. Only its exact kernels count."""
     yield from (_product(rows, width, 127) for width in (128, 256, 512, 1024))
+    yield _product(rows, 128, 127, rescales=True)
     if saturates():  # but not with such weights
         yield from (_product(rows, width, 63) for width in (128, 1024))

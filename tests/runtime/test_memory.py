@@ -131,7 +131,7 @@ def test_threads_that_cannot_start_are_done_without(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    expected = small_step("cpu", micro_batch=1, threads=1)[1](X)
+    expected = small_step("cpu", micro_batch=2, threads=2)[1](X)
     monkeypatch.setattr(threads, "_pool", threads._pool.__wrapped__)
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert small_step("cpu", micro_batch=2, threads=2)[1](X) == expected
