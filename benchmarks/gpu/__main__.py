@@ -3,7 +3,7 @@
 The checks are `tests` (tests/kernels/cuda), `sanitizer` (the kernel tests under compute-sanitizer), `reference` (the
 reference task, which needs hour.csv), `memory` (running out of it) and `tensor_cores` (against the default kernels, in
 bits and in time). `forecaster`, `wide_forecaster`, `cnns` and `fake_quantization` are timed against PyTorch on the same
-card, and `speed` names those four. They need pytest-xdist, threadpoolctl, compute-sanitizer and PyTorch for CUDA. The
+card, and `speed` names those four. They need pytest-xdist, compute-sanitizer and PyTorch for CUDA. The
 exit status is 1 if any part fails.
 """
 

@@ -1,6 +1,7 @@
 """A training step of the reference task, against the PyTorch twin of the tests."""
 
 import copy
+import functools
 import itertools
 
 import numpy as np
@@ -12,6 +13,7 @@ from benchmarks.speed.harness import Row, at_each_thread_count, fastest, medians
 from benchmarks.speed.machine import share
 from benchmarks.speed.reference import DROPOUT, our_step, prepared, reference_batch, reference_model
 from minqat.forecast.training.lessons import PASSES
+from minqat.runtime.threads import run_together
 from tests.support.models import QUANTILES, quantile_loss
 from tests.support.twin import Twin, pinball_loss
 
@@ -110,9 +112,11 @@ def cnn_steps():
         steps = {f"ours {threads}": cnns.our_cnn_step(name, threads=threads) for threads in (1, 2)}
         for layout, form in (("last", torch.channels_last), ("first", torch.contiguous_format)):
             steps[f"PyTorch FX QAT, channels {layout}"] = cnns.torch_cnn_step(name, form)
+        steps["two apart"] = functools.partial(run_together, steps["ours 1"], cnns.our_cnn_step(name))
         torch.set_num_threads(1)
         times = medians({key: repeated(step, OBSERVE_EVERY) for key, step in steps.items()}, rounds=5)
         times = {key: each / OBSERVE_EVERY for key, each in times.items()}
         limit = share(cnns.cnn_gigaflops(name) / 2e-9, times["ours 1"], "floats")
         yield Row(f"QAT step of the {name} CNN", times["ours 1"], *fastest(times, "PyTorch"), limit=limit)
-        yield Row("The same on 2 threads", times["ours 2"], "ours, 1 thread", times["ours 1"])
+        limit = f"{2 * times['ours 1'] / times['two apart']:.2f}, from two separate steps at once"
+        yield Row("The same on 2 threads", times["ours 2"], "ours, 1 thread", times["ours 1"], limit=limit)
