@@ -22,7 +22,9 @@ from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.learned import LearnedFakeQuantize
 from minqat.quant.prepare import Prepared, prepare
 from minqat.quant.ptq.calibration import calibrate
+from minqat.quant.ptq.compensation import compensate
 from minqat.quant.ptq.dynamic import DynamicModel, quantize_dynamic
+from minqat.quant.ptq.equalization import equalize
 from minqat.quant.quantize import can_quantize, fake_quantize, quantize
 from minqat.quant.recipe import Recipe
 from minqat.quant.tensor_ops import quantized_add, quantized_matmul, quantized_relu
@@ -63,8 +65,10 @@ __all__ = [
     "can_quantize",
     "checkpoint",
     "compare",
+    "compensate",
     "compress",
     "convert",
+    "equalize",
     "export",
     "fake_quantize",
     "forecast",

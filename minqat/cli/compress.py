@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -9,11 +10,12 @@ import typer
 
 from minqat.cli.console import JsonOption, progress_display, show, show_json, show_table
 from minqat.compression.model import compress as compress_model
-from minqat.compression.report import score_notes, score_table
+from minqat.compression.report import compression_page, override_notes, score_notes, score_table, size_table
+from minqat.compression.resuming import discard
 from minqat.compression.scoring import Facts
 from minqat.core.errors import MinqatError
 from minqat.export.c.costs import cost_line
-from minqat.io.files import refuse_to_replace, require_writable
+from minqat.io.files import refuse_to_replace, require_file, require_writable, write_bytes
 
 
 def compress(
@@ -28,33 +30,67 @@ def compress(
         ),
     ] = None,
     bits: Annotated[str, typer.Option(help="Of the weights and of the activations.")] = "w8a8",
-    qat_steps: Annotated[int, typer.Option(help="Fine-tune for so many steps against the float model.")] = 0,
+    qat_steps: Annotated[
+        int, typer.Option(help="Fine-tune for so many steps against the float model. It resumes if it is stopped.")
+    ] = 0,
     wide: Annotated[
         list[str] | None,
         typer.Option(metavar="LAYER", help="Keep these layers at 16 bits. It may hold *, and be repeated."),
     ] = None,
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Choose each weight's bits for the best file within this, such as 300kB."),
+    ] = None,
+    overrides: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Give layers the bits in this JSON: what --json printed, or its overrides."),
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page with the score, against size under --max-size.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Turn your own model into a small integer one, and score that against the original."""
-    refuse_to_replace(out, "the model", model)
-    refuse_to_replace(out, "the samples", *filter(None, [data]))
-    require_writable(out)
+    for written in filter(None, [out, report]):
+        refuse_to_replace(written, "the model", model)
+        refuse_to_replace(written, "the samples", *filter(None, [data]))
+        refuse_to_replace(written, "the overrides", *filter(None, [overrides]))
+        require_writable(written)
+    refuse_to_replace(out, "the report", *filter(None, [report]))
     if out.suffix.lower() in (".onnx", ".tflite", ".data", ".onnx_data", ".npz", ".npy"):
         raise MinqatError(
             f"The result is a minqat model, so name it like model.safetensors, not {out.name}. See minqat export."
         )
+    checkpoint, given = out.with_name(f"{out.name}.resume"), overrides and _read_overrides(overrides)
     with progress_display() as progress:
-        result = compress_model(model, data, bits, qat_steps, wide=wide or (), progress=progress)
+        options = {"wide": wide or (), "overrides": given, "checkpoint": checkpoint, "progress": progress}
+        result = compress_model(model, data, bits, qat_steps, max_size, **options)  # type: ignore[arg-type]
     result.model.save(out)
+    if qat_steps:
+        discard(checkpoint)
+    if report:
+        write_bytes(report, compression_page(out.name, result.metrics).encode())
     if as_json:
         show_json(result.metrics)
     else:
         _show(result.metrics, out)
 
 
+def _read_overrides(path: Path) -> Facts:
+    require_file(path)
+    try:
+        given = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise MinqatError(f"{path} is not JSON: {error}.") from None
+    return given["overrides"] if isinstance(given, dict) and {"bits", "overrides"} <= given.keys() else given
+
+
 def _show(metrics: Facts, out: Path) -> None:
-    if metrics["overrides"]:
-        show(f"These have 16 bits, as overrides: {', '.join(metrics['overrides'])}.\n")
+    for note in override_notes(metrics["overrides"]):
+        show(f"{note}\n")
+    if metrics["sizes"]:
+        show_table(*size_table(metrics["sizes"]))
+        show("")
     if metrics["score"]:
         show_table(*score_table(metrics["score"]))
         show("\n".join(["", *score_notes(metrics["score"], "samples that did not calibrate it")]))

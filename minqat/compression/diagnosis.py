@@ -10,7 +10,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from minqat.compression.model import MOST_SAMPLES, SOURCE_KEY, identity
+from minqat.compression.job import MOST_SAMPLES
+from minqat.compression.model import SOURCE_KEY, identity
 from minqat.compression.samples import GivenSamples, Port, Samples, in_batches, read_samples
 from minqat.compression.scoring import Facts, Labelled, Score
 from minqat.core.device import CPU

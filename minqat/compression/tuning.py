@@ -1,43 +1,103 @@
-"""Fine-tune a prepared model against the float model's own outputs, and against labels if there are any."""
+"""Fine-tune a compensated model towards the float model's own outputs, and towards labels if there are any.
+
+What is trained is an offset for each rounded weight and bias, in units of its own row's range, and each grid's scale.
+So one learning rate suits every layer, however a batch norm that was folded into it has scaled its rows.
+"""
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from minqat.compression.samples import BATCH, Samples
 from minqat.compression.scoring import Labelled
+from minqat.core.graph import Graph, replay_node
 from minqat.core.nesting import flatten
 from minqat.core.op import Array
 from minqat.core.rewrite import Wiring, subgraph
-from minqat.core.tensor import Tensor
-from minqat.io.progress import Progress
+from minqat.core.tape import Node
+from minqat.core.tensor import State, Tensor
 from minqat.nn.composite import log_softmax
-from minqat.nn.functional import clamp, log, sigmoid
+from minqat.nn.functional import clamp, exp, log, sigmoid
 from minqat.nn.optim import Adam, cosine_schedule
 from minqat.nn.step import TrainStep
 from minqat.ops.common import require
-from minqat.ops.grid import GridRows
+from minqat.ops.grid import GridRows, along
+from minqat.ops.rounding import fake_quant
+from minqat.quant.passes.masks import MaskInputs
 from minqat.quant.prepare import Prepared
+from minqat.quant.ptq.layers import Layer, input_grid, layers_of
+from minqat.quant.weights import WeightQuantizer
 from minqat.runtime.plan import Plan
 
-_BATCH = 16
-_PACE = 0.02  # the largest learning rate, in steps of a typical weight's grid
+_BATCH = 32
 _LABEL_WEIGHT = 0.05  # beside an error of 1, which is all that the outputs vary
-_CHECKS = 5
+_CHECKS = 8
 _TAUGHT_BYTES = 64 << 20  # of the teacher's outputs, which are kept for when a sample comes again
+_PACE = 0.01  # the largest learning rate, in steps of the coarsest grid
+_FEW_BITS = 4  # with more, a weight's last code matters too little to be worth damping
+_LEAST_PROBABILITY = 1e-30
 
 
-def _typical_step(model: Prepared) -> float:
-    wiring = Wiring(subgraph(model.graph))
-    weights = [
-        node[at] for node in wiring.nodes if (role := node.op.role) and (at := role.weight) and role.channel_axes
-    ]
-    quantizers = [node for node in map(wiring.producer, weights) if node and node.op.quantizes]
-    require(quantizers and model.model.parameters(), "The model has no weights to fine-tune.")
-    return float(np.median([np.median(GridRows(*wiring.evaluate(node[1])).scale) for node in quantizers]))
+class Tuning(NamedTuple):
+    steps: int
+    damping: float = 0.1  # of the way to its code that a weight is pulled in the last step
+    seed: int = 0
+
+
+class _Learned:
+    """What training changes of one rounded weight."""
+
+    def __init__(self, layer: Layer, wiring: Wiring) -> None:
+        rounding, device = cast(Node, wiring.producer(layer.weight)), layer.weight.device
+        self.start = wiring.evaluate(rounding[0])
+        self.grid = along(wiring.evaluate(rounding[1]), layer.weight.shape, rounding.attrs["axes"])
+        self.bits = cast(WeightQuantizer, layer.quantizer).codes.bits
+        self.span = State(self.grid.scale * (self.grid.qmax - self.grid.qmin))
+        self.offsets = Tensor(np.zeros_like(self.start), True, device)
+        self.gains = Tensor(np.zeros(self.span.shape, np.float32), True, device)
+
+    def __call__(self, rounding: Node, weight: Tensor, grid: Tensor) -> Sequence[Tensor]:
+        """A scale is learned as a gain on the rounded weight, so that moving it changes no code."""
+        rounded, inside = replay_node(rounding, [weight + self.offsets * self.span, grid])
+        return rounded * exp(self.gains), inside
+
+    def latent(self) -> Array:
+        return self.start + self.offsets.numpy() * self.span.data
+
+    def damp(self, share: float) -> None:
+        """Against oscillation (Nagel et al., arXiv:2203.11086).
+
+        If a weight's best value lies between two codes, the straight-through gradient pushes it up from the lower and
+        down from the upper, and its last code is left to chance. A pull towards the code that it has settles it.
+        """
+        latent = self.latent()
+        self.offsets.assign(self.offsets.numpy() + share * (fake_quant(latent, self.grid)[0] - latent) / self.span.data)
+
+
+class _LearnedBias:
+    def __init__(self, weight: _Learned, source: GridRows, bias: Tensor) -> None:
+        reach = np.mean(source.scale * (source.qmax - source.qmin)) / 2  # a bias is a weight on such an input
+        self.span = State(weight.span.data[..., 0] * reach)
+        self.offsets = Tensor(np.zeros(bias.shape, np.float32), True, bias.device)
+
+    def __call__(self, rounding: Node, bias: Tensor, grid: Tensor) -> Sequence[Tensor]:
+        return replay_node(rounding, [bias + self.offsets * self.span, grid])
+
+
+def _before_softmax(graph: Graph, wiring: Wiring) -> tuple[Graph, list[bool]]:
+    """With its logits in place of each output that is a softmax, since they tell far more. Also which those are."""
+    chains = [wiring.match(y, "softmax", "fake_quantize") for y in graph.outputs]
+    masked = {node.outputs[0].key for node in wiring.nodes if node.op.role and node.op.role.kind == "hides"}
+    logits = [chain[0][0] if chain and chain[0][0].key not in masked else None for chain in chains]
+    part = copy.copy(graph)
+    part.outputs = tuple(y if each is None else each for y, each in zip(graph.outputs, logits))
+    return part, [each is not None for each in logits]
 
 
 def _label_loss(output: Tensor, targets: Tensor, labelled: Labelled, is_probability: bool, variance: float) -> Tensor:
@@ -51,51 +111,139 @@ def _label_loss(output: Tensor, targets: Tensor, labelled: Labelled, is_probabil
     return -(logarithms * targets).sum(-1).mean()
 
 
-def fine_tune(
-    model: Prepared, teacher: Plan, samples: Samples, rows: Array, labelled: Labelled | None, steps: int,
-    progress: Progress,
-) -> int:  # fmt: skip
-    """Some of the rows only choose among the states on the way. Returns the step of the one that is kept."""
-    checking, training = np.split(rows, [min(max(len(rows) // 8, 1), 128)])
-    first = flatten(teacher(*samples.take(rows[:BATCH])))[0]
-    variances = [float(y.var(0).mean() or y.var() or 1) for y in first]
-    is_probability, inputs = bool(0 <= first[0].min() <= first[0].max() <= 1), len(samples.inputs)
+def held_out(rows: Array) -> list[Array]:
+    """Those that only choose among the states on the way, and those that weights are fitted to."""
+    return np.split(rows, [min(max(len(rows) // 8, 1), 256)])
 
-    @functools.lru_cache(max(1, _TAUGHT_BYTES // sum(y[0].nbytes for y in first)))
-    def taught(row: int) -> list[Array]:
-        return flatten(teacher(*samples.take(np.array([row]))))[0]
 
-    def batch(chosen: Array) -> list[Array]:
-        arrays = [*samples.take(chosen), *map(np.concatenate, zip(*map(taught, chosen.tolist())))]
-        if labelled:
-            targets = labelled.targets(chosen)
-            arrays.append(
-                (targets[..., None] == np.arange(labelled.classes) if labelled.classes else targets).astype(np.float32)
-            )
+class Tuner:
+    """A step depends on nothing but its number and `state_dict`, so a run that resumes ends with the same bits."""
+
+    def __init__(
+        self, model: Prepared, teacher: Plan, samples: Samples, rows: Array, labelled: Labelled | None, tuning: Tuning
+    ) -> None:
+        self._teacher, self._samples, self._labelled, self._tuning = teacher, samples, labelled, tuning
+        self._checking, self._training = held_out(rows)
+        model.eval().observing = False  # no dropout, as the teacher has none, and the ranges of all the samples stay
+        wiring, self._layers = Wiring(graph := subgraph(model.graph)), layers_of(model)
+        require(self._layers and model.model.parameters(), "The model has no weights to fine-tune.")
+        self._graph, self._are_logits = _before_softmax(graph, wiring)
+        self._learned: dict[object, Any] = {}  # by the key of the rounded weight or bias
+        self.weights = self._learn_weights(wiring)
+        self._parameters = [each.gains for each in self.weights]
+        self._parameters += [each.offsets for each in dict.fromkeys(self._learned.values())]
+        self._parameters += [tensor for quantizer in model.observed() for tensor in quantizer.parameters()]
+        coarsest = min([each.bits for each in self.weights] + [each.codes.bits for each in model.observed()])
+        rate = cosine_schedule(_PACE / 2**coarsest, tuning.steps, warmup=tuning.steps // 20)
+        self._optimizer = Adam(self._parameters, rate, clip_norm=1.0)
+
+        first, example = self._taught(samples.take(rows[:BATCH])), samples.example()
+        self._variances = [float(y.var(0).mean() or y.var() or 1) for y in first]
+        self._is_probability = not self._are_logits[0] and bool(0 <= first[0].min() <= first[0].max() <= 1)
+        are_amounts = all(x.dtype.kind == "f" for x in example) and not any(MaskInputs.of(example))
+        self._blends = are_amounts and not labelled
+        self._taught_row = functools.lru_cache(max(1, _TAUGHT_BYTES // sum(y[0].nbytes for y in first)))(
+            lambda row: self._taught(samples.take(np.array([row])))
+        )
+        self._step = TrainStep(self._loss, self._optimizer)
+        self._measure = Plan(functools.partial(self._loss, by_labels=False), model.device)
+        self.kept, self._least, self._best = 0, self._error(), self._values()
+
+    def _learn_weights(self, wiring: Wiring) -> list[_Learned]:
+        by_twin: dict[object, _Learned] = {}
+        for layer in self._layers:
+            twin = layer.twin, cast(WeightQuantizer, layer.quantizer).codes
+            weight = self._learned[layer.weight.key] = by_twin[twin] = by_twin.get(twin) or _Learned(layer, wiring)
+            if layer.is_product and layer.bias is not None and (source := input_grid(layer, wiring)):
+                self._learned[layer.bias.key] = _LearnedBias(weight, source, layer.bias)
+        return list(by_twin.values())
+
+    # The loss.
+
+    def _taught(self, inputs: Sequence[Array]) -> list[Array]:
+        def centred(logarithms: Array) -> Array:
+            return logarithms - logarithms.mean(-1, keepdims=True)
+
+        outputs = zip(flatten(self._teacher(*inputs))[0], self._are_logits)
+        return [centred(np.log(np.maximum(y, _LEAST_PROBABILITY))) if is_logit else y for y, is_logit in outputs]
+
+    def _batch(self, rows: Array, random: np.random.Generator | None = None) -> list[Array]:
+        inputs = self._samples.take(rows)
+        if random and self._blends:  # a few samples blended in pairs are endless, and the teacher labels any
+            shares = random.random(len(rows), np.float32)
+            blended = [x + (np.roll(x, 1, 0) - x) * shares.reshape(-1, *[1] * (x.ndim - 1)) for x in inputs]
+            return [*blended, *self._taught(blended)]
+        arrays = [*inputs, *map(np.concatenate, zip(*map(self._taught_row, rows.tolist())))]
+        if labelled := self._labelled:
+            targets = labelled.targets(rows)
+            targets = targets[..., None] == np.arange(labelled.classes) if labelled.classes else targets
+            arrays.append(targets.astype(np.float32))
         return arrays
 
-    def loss(*arrays: Tensor, by_labels: bool = True) -> Tensor:
-        outputs = flatten(model(*arrays[:inputs]))[0]
-        terms = [((y - wanted) ** 2).mean() / each for y, wanted, each in zip(outputs, arrays[inputs:], variances)]
-        if labelled and by_labels:
-            terms.append(_LABEL_WEIGHT * _label_loss(outputs[0], arrays[-1], labelled, is_probability, variances[0]))
+    def _run(self, node: Node, arguments: list[Any]) -> Sequence[Tensor]:
+        learned = self._learned.get(node.outputs[0].key)
+        return learned(node, *arguments) if learned else replay_node(node, arguments)
+
+    def _loss(self, *arrays: Tensor, by_labels: bool = True) -> Tensor:
+        count = len(self._graph.inputs)
+        outputs, terms = flatten(self._graph.interpret(arrays[:count], self._run))[0], []
+        for y, wanted, variance, is_logit in zip(outputs, arrays[count:], self._variances, self._are_logits):
+            centred = y - y.mean(-1, keepdims=True) if is_logit else y
+            terms.append(((centred - wanted) ** 2).mean() / variance)
+        if self._labelled and by_labels:
+            known = _label_loss(outputs[0], arrays[-1], self._labelled, self._is_probability, self._variances[0])
+            terms.append(_LABEL_WEIGHT * known)
         return functools.reduce(operator.add, terms)
 
-    model.eval().observing = False  # no dropout, as the teacher has none, and the ranges of all the samples stay
-    rate = cosine_schedule(_PACE * _typical_step(model), steps, warmup=steps // 10)
-    step, measure = (
-        TrainStep(loss, Adam(model.parameters(), rate, clip_norm=1.0)),
-        Plan(functools.partial(loss, by_labels=False), model.device),
-    )
+    def _error(self) -> float:
+        parts = np.array_split(self._checking, -(-len(self._checking) // BATCH))
+        return float(np.mean([self._measure(*self._batch(part)) for part in parts]))
 
-    def checked() -> float:
-        return float(np.mean([measure(*batch(part)) for part in np.array_split(checking, -(-len(checking) // BATCH))]))
+    # Training.
 
-    best, random = (checked(), 0, model.state_dict()), np.random.default_rng(0)
-    for done in range(1, steps + 1):
-        value = step(*batch(random.choice(training, min(_BATCH, len(training)), replace=False)))
-        progress("Fine-tuning", done, steps, f"loss {value:.4g}")
-        if done * _CHECKS // steps > (done - 1) * _CHECKS // steps and (error := checked()) < best[0]:
-            best = error, done, model.state_dict()
-    model.load_state_dict(best[2])
-    return best[1]
+    @property
+    def done(self) -> int:
+        return self._optimizer.steps
+
+    def step(self) -> float:
+        steps, random = self._tuning.steps, np.random.default_rng([self._tuning.seed, self.done])
+        rows = random.choice(self._training, min(_BATCH, len(self._training)), replace=False)
+        loss = self._step(*self._batch(rows, random))
+        for weight in self.weights:
+            if weight.bits <= _FEW_BITS:
+                weight.damp(self._tuning.damping * (self.done / steps) ** 2)
+        if self.done * _CHECKS // steps > (self.done - 1) * _CHECKS // steps and (error := self._error()) < self._least:
+            self.kept, self._least, self._best = self.done, error, self._values()
+        return loss
+
+    def _values(self) -> list[Array]:
+        return [parameter.numpy() for parameter in self._parameters]
+
+    def _assign(self, arrays: Sequence[Array]) -> None:
+        for parameter, values in zip(self._parameters, arrays, strict=True):
+            parameter.assign(values)
+
+    def state_dict(self) -> dict[str, Array]:
+        state = {f"adam.{name}": values for name, values in self._optimizer.state_dict().items()}
+        for kind, arrays in (("now", self._values()), ("best", self._best)):
+            state |= {f"{kind}.{index}": values for index, values in enumerate(arrays)}
+        return state | {"kept": np.array(self.kept), "least": np.array(self._least)}
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        now, self._best = ([state[f"{kind}.{i}"] for i in range(len(self._parameters))] for kind in ("now", "best"))
+        self._assign(now)
+        self._optimizer.load_state_dict({name: state[f"adam.{name}"] for name in self._optimizer.state_dict()})
+        self.kept, self._least = int(state["kept"]), float(state["least"])
+
+    def finish(self) -> None:
+        """Put the best state into the model."""
+        self._assign(self._best)
+        for layer in self._layers:
+            quantizer, weight = cast(WeightQuantizer, layer.quantizer), self._learned[layer.weight.key]
+            gains, held = np.exp(weight.gains.numpy()), quantizer.adjustments
+            held["weight_correction"].assign(held["weight_correction"].data + (weight.latent() * gains - weight.start))
+            quantizer.freeze(
+                quantizer.codes.with_scale(np.ravel(weight.grid.scale * gains), np.ravel(weight.grid.zero_point))
+            )
+            if layer.bias is not None and (bias := self._learned.get(layer.bias.key)):
+                held["bias_correction"].assign(held["bias_correction"].data + bias.offsets.numpy() * bias.span.data)

@@ -77,6 +77,14 @@ class Window(NamedTuple):
         pixels = x.reshape(len(x), -1, x.shape[3])
         return np.concatenate([pixels, np.full_like(pixels[:, :1], fill)], 1)[:, self.sources(x.shape)]
 
+    def gather_some(self, x: Array, chosen: Array) -> Array:
+        """(chosen, taps, channels), for windows that are counted through the whole batch."""
+        sources = self.sources(x.shape)
+        samples, windows = np.divmod(chosen, len(sources))
+        taps = x.reshape(len(x), -1, x.shape[3])[samples[:, None], sources[windows]]
+        taps[sources[windows] < 0] = 0
+        return taps
+
     def scatter(self, g: Array, size: Pair) -> Array:
         """The gradient of `gather`: a pixel gets the sum over the taps that read it."""
         images = (len(g), *size, g.shape[3])

@@ -106,7 +106,11 @@ class LearnedWeightQuantizer(WeightQuantizer):
             self.recorded = [calls[0]]
 
     def restart(self, weight: Array) -> None:
-        self._set_start(least_error_grid(weight.reshape(self.channels, -1), self.codes))
+        if "weight_correction" not in self.adjustments:  # which was made for the grid that it has
+            self.start_from(least_error_grid(weight.reshape(self.channels, -1), self.codes))
+
+    def start_from(self, qparams: QParams) -> None:
+        self._set_start(qparams)
         self.shifts.assign(0)
         self.is_calibrated = True
 
@@ -125,11 +129,12 @@ class LearnedWeightQuantizer(WeightQuantizer):
         self._set_start(self.codes.with_scale(*state["start"]))
 
 
-def least_error_grid(rows: Array, codes: Codes) -> QParams:
-    """A grid for each row: the best of a sweep that shrinks its range."""
+def least_error_grid(rows: Array, codes: Codes, energy: Array | None = None) -> QParams:
+    """A grid for each row: the best of a sweep that shrinks its range. Errors count by their input's `energy`."""
     if not np.isfinite(rows).all():
         raise MinqatError("A weight holds NaN or infinity, so it has no range.")
     low, high = rows.min(1), rows.max(1)
     grids = np.array([codes.fit(low * share, high * share).rows() for share in np.geomspace(1, 0.1, 48)])
-    errors = [np.square(rows.T - fake_quant(rows.T, grid)[0]).sum(0) for grid in grids]
+    counts = np.float32(1) if energy is None else (energy / energy.max()).astype(np.float32).reshape(rows.shape).T
+    errors = [(np.square(rows.T - fake_quant(rows.T, grid)[0]) * counts).sum(0) for grid in grids]
     return QParams.from_rows(grids[np.argmin(errors, 0), :, np.arange(len(rows))].T)

@@ -209,7 +209,10 @@ class Prepared(Module):
         before, weights = set(map(id, self._quantizers.values())), _weights(self._graph)
         quantizing = any(quantizer.quantizing for quantizer in self._quantizers.values()) or not before
         with setting(graph=None):  # this may be the first call of a capture
+            layers = _layers(self._graph)
             self._place(self._capture_float(self.model))
+            if _layers(self._graph) != layers or _weights(self._graph) - weights:
+                self._forget_adjustments()
             for quantizer in self._quantizers.values():
                 if id(quantizer) not in before:
                     quantizer.to(self.model.device).train(self.training).quantizing = quantizing
@@ -218,6 +221,15 @@ class Prepared(Module):
             log.warning(
                 "The prepared model has a new weight but its old ranges. If values differ now, calibrate again."
             )
+
+    def _forget_adjustments(self) -> None:
+        """They were made for the layers as they were. Across another activation, factors would change the function."""
+        adjusted = [q for q in self._quantizers.values() if not isinstance(q, FakeQuantize) and q.adjustments]
+        for quantizer in adjusted:
+            quantizer.adjustments = {}
+        if adjusted:
+            log.warning("The prepared model has changed, so equalize and compensate are undone. Calibrate again.")
+            self._place(self._capture_float(self.model))
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_model()
@@ -241,6 +253,10 @@ class _Elsewhere:
 
 def _weights(graph: Graph) -> set[object]:
     return {leaf.key for leaf in graph.leaves() if isinstance(leaf, Parameter)}
+
+
+def _layers(graph: Graph) -> list[tuple[str, str]]:
+    return [(node.name, node.op.name) for node in subgraph(graph).nodes if graph.is_batched(node.outputs[0])]
 
 
 def _must_report(listener: Listener) -> bool:

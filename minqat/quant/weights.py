@@ -19,12 +19,18 @@ from minqat.ops.grid import GridRows
 from minqat.quant.fake_quantize import SAME_RECIPE, FakeQuantize, require_limits
 from minqat.quant.fitting import fake_encoded
 
+_ADJUSTMENTS = "output_factors", "input_factors", "weight_correction", "bias_correction"
+
 
 class _Switched(Module):
+    """It also holds what `equalize` and `compensate` have found, since a folded weight is no one parameter."""
+
     _live = (*Module._live, "quantizing")
+    _optional_state: tuple[str, ...] = _ADJUSTMENTS
 
     def __init__(self) -> None:
         self._enabled = State(1)
+        self.adjustments: dict[str, State] = {}
 
     @property
     def quantizing(self) -> bool:
@@ -34,10 +40,43 @@ class _Switched(Module):
     def quantizing(self, on: bool) -> None:
         self._enabled.assign(on)
 
+    def adjusted(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """What is rounded. Corrections are switched off with the rounding, which leaves the float model."""
+        held = self.adjustments
+        if (factors := held.get("output_factors")) is not None:
+            weight = weight * (factors if factors.ndim == weight.ndim else factors[..., None])
+            bias = None if bias is None else bias * factors
+        if "input_factors" in held:
+            weight = weight * held["input_factors"]
+        if "weight_correction" in held:
+            weight = weight + held["weight_correction"] * self._enabled
+        if "bias_correction" in held:
+            shift = held["bias_correction"] * self._enabled
+            bias = shift if bias is None else bias + shift
+        return weight, bias
+
+    def rescale(self, outputs: Array | None = None, inputs: Array | None = None) -> None:
+        given = {"output_factors": outputs, "input_factors": inputs}
+        self._adjust({name: factors for name, factors in given.items() if factors is not None})
+
+    def correct(self, weight: Array | None, bias: Array | None) -> None:
+        self._adjust({"weight_correction": weight, "bias_correction": bias})
+
+    def _adjust(self, changes: Mapping[str, Array | None]) -> None:
+        """In place if it can be, so that plans go on."""
+        for name, values in changes.items():
+            if values is None:
+                self.adjustments.pop(name, None)
+            elif name in self.adjustments:
+                self.adjustments[name].assign(values)
+            else:
+                self.adjustments = self.adjustments | {name: State(values)}
+
     def _extra_state(self) -> dict[str, Array]:
-        return {"switches": np.array([self.quantizing])}
+        return {"switches": np.array([self.quantizing])} | {name: each.data for name, each in self.adjustments.items()}
 
     def _load_extra_state(self, state: Mapping[str, Array]) -> None:
+        self._adjust({name: state.get(name) for name in _ADJUSTMENTS})
         self.quantizing = bool(state["switches"][0])
 
 
@@ -47,7 +86,7 @@ class WeightQuantizer(_Switched):
     The weight's first `channel_axes` axes each have grids of their own, `channels` in all.
     """
 
-    _optional_state = ("frozen",)
+    _optional_state = ("frozen", *_ADJUSTMENTS)
 
     def __init__(self, codes: Codes, channel_axes: int, channels: int = 1) -> None:
         super().__init__()
@@ -57,6 +96,7 @@ class WeightQuantizer(_Switched):
     def forward(
         self, weight: Tensor, bias: Tensor | None = None, input_grid: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self.adjusted(weight, bias)
         grid, *bias_grid = (self.grids if self.frozen is None else self._frozen_grids)(weight, bias, input_grid)
         if bias is not None and bias_grid:
             bias = call("fake_quantize", bias, *bias_grid, axes=(0, bias.ndim))
@@ -80,6 +120,10 @@ class WeightQuantizer(_Switched):
                 raise MinqatError(f"This weight has {self.channels} scales, not {qparams.groups}.")
         if qparams != self.frozen:
             self.frozen = qparams
+
+    def start_from(self, qparams: QParams) -> None:
+        """Take this grid, and no longer fit one to the weight."""
+        self.freeze(qparams)
 
     def _frozen_grids(self, weight: Tensor, bias: Tensor | None, input_grid: Tensor | None) -> tuple[Tensor, ...]:
         assert self.frozen is not None
@@ -114,7 +158,7 @@ class WeightQuantizer(_Switched):
 
 
 class FormatQuantizer(_Switched):
-    """Rounds a weight to narrow floats, ggml's blocks or groups of integers, as `quantize` would store it.
+    """Rounds a weight to narrow floats, blocks with scales or groups of integers, as `quantize` would store it.
 
     An integer accumulator cannot sum such a weight, so its bias has no grid and stays as it is.
     """
@@ -122,13 +166,17 @@ class FormatQuantizer(_Switched):
     def __init__(self, codec: Format, shape: Shape, channel_axes: int, group_size: int | None) -> None:
         super().__init__()
         self._codec, group_size = codec, codec.granularity(shape, None, group_size).group_size
-        self._run = group_size or math.prod(shape[channel_axes:])
-        self.format = f"{codec.name} with a scale for each {self._run}" if codec.has_scales else codec.name
+        self.run = group_size or math.prod(shape[channel_axes:])
+        self.format = f"{codec.name} with a scale for each {self.run}" if codec.has_scales else codec.name
 
     def forward(
         self, weight: Tensor, bias: Tensor | None = None, input_grid: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        return fake_encoded(weight, self._codec, self._run, self._enabled), bias
+        weight, bias = self.adjusted(weight, bias)
+        return self.rounded(weight), bias
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        return fake_encoded(weight, self._codec, self.run, self._enabled)
 
     def _extra_state(self) -> dict[str, Array]:
         return super()._extra_state() | {"format": np.frombuffer(self.format.encode().ljust(48), np.uint8)}

@@ -32,12 +32,12 @@ class Split(NamedTuple):
         )
 
 
-def parse_bytes(amount: int | str) -> int:
+def parse_bytes(amount: int | str, name: str = "max_memory") -> int:
     """A number of bytes, or text such as 500MB or 1.5GiB."""
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?) *(?:([kmgt])(i?))?b?", str(amount).strip().lower())
     nbytes = round(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
     if not nbytes:
-        raise MinqatError(f"max_memory must be an amount above zero, such as 500MB or 2GiB, not {amount!r}.")
+        raise MinqatError(f"{name} must be an amount above zero, such as 500MB or 2GiB, not {amount!r}.")
     return nbytes
 
 

@@ -36,7 +36,7 @@ def _as_step(node: Node, graph: Graph) -> tuple[Tensor, _Step] | None:
     return (x, _Step(node.op.name, constant)) if fits else None
 
 
-def _axis_before(move: Node, axis: int) -> int | None:
+def axis_before(move: Node, axis: int) -> int | None:
     """The axis of a move's input that becomes this one of its result, if one does."""
     if "axes" in move.attrs:
         return move.attrs["axes"][axis]
@@ -58,7 +58,7 @@ def _layer_for(x: Tensor, step: _Step, graph: Graph, wiring: Wiring, folded: Map
             keeps_codes = not (scales and pin_of(wiring, node[1]))
             return node if is_plain and by_row and keeps_codes and axis in (None, x.ndim - 1) else None
         if node.op.name in ("reshape", "transpose", "channels_last"):
-            if axes and (axis := _axis_before(node, axis or 0)) is None:
+            if axes and (axis := axis_before(node, axis or 0)) is None:
                 return None
         elif node not in folded and not (node.op.name == "matmul" and scales and not axes):
             return None

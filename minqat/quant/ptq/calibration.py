@@ -11,7 +11,8 @@ from minqat.core.reports import Summaries
 from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.learned import LearnedWeightQuantizer
 from minqat.quant.observers.seen import combined
-from minqat.quant.prepare import Batch, Prepared, as_inputs, evaluating
+from minqat.quant.prepare import Batch, Prepared, as_inputs
+from minqat.quant.ptq.layers import in_float
 from minqat.quant.ptq.witness import WITNESSES, Witness
 from minqat.runtime.plan import Plan
 
@@ -70,10 +71,8 @@ def calibrate(
 def _recording(model: Prepared) -> Iterator[None]:
     """The model runs in float, and its quantizers only write down what they see."""
     recorders: list[FakeQuantize | LearnedWeightQuantizer] = [*model.observed(), *model.learned_weights()]
-    switches = [(quantizer, quantizer.quantizing) for quantizer in model.quantizers.values()]
-    with evaluating(model):
+    with in_float(model):
         try:
-            model.quantizing = False
             for recorder in recorders:
                 recorder.recorded = []
                 recorder._set_switches()
@@ -81,8 +80,6 @@ def _recording(model: Prepared) -> Iterator[None]:
         finally:
             for recorder in recorders:
                 recorder.recorded = None
-            for quantizer, on in switches:
-                quantizer.quantizing = on
 
 
 class _Gatherer:
