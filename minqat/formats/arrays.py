@@ -35,6 +35,17 @@ def pieces(values: Array) -> Iterator[tuple[slice, Array]]:
     return ((span, widened(flat[span])) for span in spans(flat.size))
 
 
+def block_peaks(values: Array, block: int) -> Array:
+    """The largest magnitude of each `block` consecutive values, a power of two of them. NaN is kept."""
+    peaks = np.empty(values.size // block, np.float32)
+    for span, piece in pieces(values):
+        magnitudes = np.abs(piece)
+        while magnitudes.size * block > piece.size:  # by pairs, since NumPy is slow to reduce short rows
+            magnitudes = np.maximum(magnitudes[::2], magnitudes[1::2])
+        peaks[span.start // block : span.stop // block] = magnitudes
+    return peaks
+
+
 def run_op(name: str, *arrays: Array, work: int, **attrs: Any) -> Any:
     """An op on contiguous host arrays, outside any graph. `work` is the size of the job that it is part of."""
     device = CPU if work >= KERNEL_WORTH else NUMPY

@@ -85,17 +85,22 @@ def _part_name(name: str, role: str) -> str:
     return name if role == "data" else f"{name}:{role}"
 
 
-def write_checkpoint(file: BinaryIO, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
+def stored_tensors(entries: Mapping[str, Entry]) -> dict[str, Stored]:
+    """Every part, by its name in the file."""
     tensors: dict[str, Stored] = {}
     for name, entry in entries.items():
         for role, part in entry.parts.items():
             if (key := _part_name(name, role)) in tensors or key == "__metadata__":
                 raise MinqatError(f"The name {key!r} is needed for something else in the file. Rename that tensor.")
             tensors[key] = part
+    return tensors
+
+
+def write_checkpoint(file: BinaryIO, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
     if described := {name: entry.description for name, entry in entries.items() if entry.description}:
         index = json.dumps({"version": VERSION, "tensors": described}, separators=(",", ":"))
         metadata = {**metadata, METADATA_KEY: index}
-    safetensors.write(file, tensors, metadata)
+    safetensors.write(file, stored_tensors(entries), metadata)
 
 
 @contextmanager

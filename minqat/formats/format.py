@@ -1,6 +1,6 @@
 """What a format is: how it stores an array, reads it back, and rounds a tensor for training.
 
-An array is stored as *parts*: always `data`, and `scale` and `zero_point` where the format keeps them apart.
+An array is stored as *parts*: always `data`, and `scale`, `zero_point` and `tensor_scale` if it keeps them apart.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from minqat.core.errors import MinqatError
 from minqat.core.op import Array, Spec
 from minqat.core.tensor import Tensor
-from minqat.formats.granularity import Granularity
+from minqat.formats.granularity import Granularity, require_rows
 from minqat.formats.qparams import QParams
 
 Parts: TypeAlias = dict[str, Array]
@@ -69,6 +69,23 @@ class Format:
     def limits(self) -> tuple[int, int]:
         """The lowest and the highest code."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class BlockedFormat(Format):
+    """A format that gives each block of a row a scale, by a rule of its own."""
+
+    @property
+    def block(self) -> int:
+        raise NotImplementedError
+
+    def granularity(self, shape: tuple[int, ...], axis: int | None, group_size: int | None) -> Granularity:
+        super().granularity(shape, axis, None if group_size == self.block else group_size)
+        require_rows(shape, self.block, f"{self.name} blocks")
+        return Granularity(shape, None, self.block)
+
+    def _blocks_of(self, span: slice) -> slice:
+        return slice(span.start // self.block, span.stop // self.block)
 
 
 def scaled(steps: Array, scale: Array) -> Array:

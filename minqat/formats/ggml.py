@@ -11,14 +11,14 @@ import numpy as np
 from minqat.core.op import Array, Spec
 from minqat.core.tensor import Tensor, call
 from minqat.formats.arrays import pieces, refuse, run_op, spans
-from minqat.formats.format import Format, Parts
-from minqat.formats.granularity import Granularity, require_rows
+from minqat.formats.format import BlockedFormat, Parts
+from minqat.formats.granularity import Granularity
 from minqat.formats.qparams import QParams
 from minqat.ops.blocks import BLOCK, BlockLayout, block_header, stored_codes
 
 
 @dataclass(frozen=True)
-class BlockFormat(Format):
+class BlockFormat(BlockedFormat):
     layout: BlockLayout
 
     @property
@@ -29,10 +29,9 @@ class BlockFormat(Format):
     def limits(self) -> tuple[int, int]:
         return (-127, 127) if self.bits == 8 else (0, 2**self.bits - 1)
 
-    def granularity(self, shape: tuple[int, ...], axis: int | None, group_size: int | None) -> Granularity:
-        super().granularity(shape, axis, None if group_size == BLOCK else group_size)
-        require_rows(shape, BLOCK, f"{self.name} blocks")
-        return Granularity(shape, None, BLOCK)
+    @property
+    def block(self) -> int:
+        return BLOCK
 
     def _stored_span(self, span: slice) -> slice:
         return slice(span.start // BLOCK * self.layout.nbytes, span.stop // BLOCK * self.layout.nbytes)

@@ -9,11 +9,16 @@ from minqat.core.errors import MinqatError
 from minqat.formats.floats import FloatFormat
 from minqat.formats.format import Format
 from minqat.formats.ggml import BlockFormat
+from minqat.formats.ggml_mxfp4 import GgmlMxfp4
 from minqat.formats.integers import integer_format
+from minqat.formats.microscaling import MicroFormat
 from minqat.ops.blocks import BLOCK_FORMATS
+from minqat.ops.microscaling import MICRO_FORMATS
 
 _FORMATS: list[Format] = [
     *(BlockFormat(name, layout.bits, layout) for name, layout in BLOCK_FORMATS.items()),
+    *(MicroFormat(name, layout.bits, layout) for name, layout in MICRO_FORMATS.items()),
+    GgmlMxfp4("mxfp4_ggml", 4),
     FloatFormat("f32", 32, "F32"),
     FloatFormat("f16", 16, "F16"),
     FloatFormat("bf16", 16, "BF16"),
@@ -22,13 +27,25 @@ _FORMATS: list[Format] = [
     *(integer_format(bits, signed, symmetric=signed) for signed in (True, False) for bits in range(2, 17)),
 ]
 FORMATS = {each.name: each for each in _FORMATS}
-FORMAT_NAMES = "int2 to int16, uint2 to uint16, f32, f16, bf16, f8_e4m3, f8_e5m2, q4_0, q4_1, q5_0, q5_1 and q8_0"
+FORMAT_NAMES = (
+    "int2 to int16, uint2 to uint16, f32, f16, bf16, f8_e4m3, f8_e5m2, q4_0, q4_1, q5_0, q5_1, q8_0, "
+    "mxfp8_e4m3, mxfp8_e5m2, mxfp6_e2m3, mxfp6_e3m2, mxfp4, mxfp4_ggml, mxint8 and nvfp4"
+)
+# A name with no exponent width means the kind with the longer mantissa, which suits weights.
+_ALIASES = {"mxfp8": "mxfp8_e4m3", "mxfp6": "mxfp6_e2m3", "mxfp4_e2m1": "mxfp4", "nvfp4_e2m1": "nvfp4"}
+
+
+def _plain(name: Any) -> str:
+    plain = re.sub(r"(e\dm\d)fn", r"\1", re.sub("float|fp", "f", str(name).strip().lower()))
+    return re.sub("[-_ ]", "", plain) if plain.startswith(("mx", "nv")) else plain
+
+
+_BY_PLAIN_NAME = {_plain(name): FORMATS[_ALIASES.get(name, name)] for name in (*FORMATS, *_ALIASES)}
 
 
 def find_format(name: Any) -> Format:
-    """A format by its name in any case, or as other libraries spell it: float16, fp16, e4m3, float8_e4m3fn."""
-    plain = re.sub("float|fp", "f", str(name).strip().lower()).replace("e4m3fn", "e4m3")
-    if found := FORMATS.get(plain) or FORMATS.get(f"f8_{plain}"):
+    """A format by its name in any case, or as other libraries spell it: float16, fp16, e4m3, float8_e4m3fn, MX-FP4."""
+    if found := _BY_PLAIN_NAME.get(plain := _plain(name)) or FORMATS.get(f"f8_{plain}"):
         return found
     raise MinqatError(f"There is no format {name!r}. The formats are {FORMAT_NAMES}.")
 

@@ -35,6 +35,11 @@ class QuantizedTensor:
         return self._parts["data"]
 
     @property
+    def parts(self) -> dict[str, Array]:
+        """All that is stored: `data`, and any `scale`, `zero_point` and `tensor_scale`, in their own types."""
+        return dict(self._parts)
+
+    @property
     def codes(self) -> Array:
         return self._codec.codes(self._parts, self._granularity)
 

@@ -1,9 +1,13 @@
-"""The arithmetic of one value in a narrow float or in one of ggml's blocks, for every device."""
+"""The arithmetic of one value in a narrow float, a microscaled block or one of ggml's, for every device."""
 
 from typing import Any
 
 from minqat.kernels.formulas import HALF, INFINITY, NAN, ONE, TWO, ZERO, F, Real
 from minqat.kernels.primitives import absolute, binade, inline, maximum, minimum, rint, truncate, where
+from minqat.ops.microscaling import E4M3, LEAST_POWER, LEAST_TENSOR_SCALE
+
+_E4M3_EPSILON, _E4M3_LEAST, _E4M3_LARGEST = F(2.0**-E4M3.mantissa_bits), F(E4M3.smallest_normal), F(E4M3.largest)
+_LARGEST = F((2 - 2.0**-23) * 2.0**127)
 
 
 @inline
@@ -19,6 +23,33 @@ def fake_quant_float(x: Real, scale: Real, epsilon: Real, smallest_normal: Real,
     rounded = round_float(x / scale, epsilon, smallest_normal, largest)
     clamped = minimum(largest, maximum(-largest, rounded))
     return clamped * scale, rounded == clamped
+
+
+@inline
+def peak_magnitude(x: Real) -> Real:
+    """What a value adds to its block's peak. NaN would be lost in a maximum, so it counts as infinity."""
+    return where(x == x, absolute(x), INFINITY)
+
+
+@inline
+def micro_grid(peak: Real, tensor_scale: Real, has_tensor_scale: bool, largest: Real) -> tuple[Real, Real]:
+    """The factor that takes a microscaled block's values to elements, and the scale that takes them back."""
+    tensor_scale = maximum(F(LEAST_TENSOR_SCALE), tensor_scale)
+    if has_tensor_scale:
+        wanted = minimum(_E4M3_LARGEST, maximum(_E4M3_LEAST, peak / largest / tensor_scale))
+        scale = round_float(wanted, _E4M3_EPSILON, _E4M3_LEAST, _E4M3_LARGEST)
+    else:
+        scale = maximum(F(LEAST_POWER), binade(peak) / binade(largest))
+    scale = where(peak < INFINITY, scale, NAN)
+    return ONE / tensor_scale / scale, tensor_scale * scale
+
+
+@inline
+def micro_value(x: Real, factor: Real, scale: Real, element: tuple[Real, Real, Real, Real]) -> Real:
+    """`element` is the `constants` of the format's layout."""
+    epsilon, smallest_normal, largest, zero = element
+    rounded = round_float(minimum(largest, maximum(-largest, x * factor)), epsilon, smallest_normal, largest) + zero
+    return minimum(_LARGEST, maximum(-_LARGEST, rounded * scale))
 
 
 @inline

@@ -27,6 +27,13 @@ FLOAT_FORMATS = {
 }
 
 
+def round_float(x: Array, layout: FloatLayout) -> Array:
+    """The nearest number of the format, with ties to even. It may lie beyond the largest."""
+    exponent = np.frexp(np.clip(np.abs(x), layout.smallest_normal, layout.largest))[1] - 1
+    step = np.ldexp(np.ones_like(x), exponent - layout.mantissa_bits)
+    return np.rint(x / step) * step
+
+
 def fake_float(x: Array, grid: Array | None, on: Array, *, format: str) -> tuple[Array, Array]:
     """Round x / scale to the format with ties to even, saturate, and multiply back. Also says where it fitted.
 
@@ -34,12 +41,9 @@ def fake_float(x: Array, grid: Array | None, on: Array, *, format: str) -> tuple
     """
     if not on:
         return x, np.ones(x.shape, bool)
-    mantissa_bits, smallest_normal, largest = FLOAT_FORMATS[format]
+    largest = FLOAT_FORMATS[format].largest
     scale = np.ones((1, 1), x.dtype) if grid is None else GridRows(*grid).scale[:, None]
-    scaled = x.reshape(len(scale), -1) / scale
-    exponent = np.frexp(np.clip(np.abs(scaled), smallest_normal, largest))[1] - 1
-    step = np.ldexp(np.ones_like(scaled), exponent - mantissa_bits)
-    rounded = np.rint(scaled / step) * step
+    rounded = round_float(x.reshape(len(scale), -1) / scale, FLOAT_FORMATS[format])
     clamped = np.clip(rounded, -largest, largest)
     return (clamped * scale).reshape(x.shape), (rounded == clamped).reshape(x.shape)
 

@@ -39,9 +39,9 @@ def quantize(
     """Round to codes, in float32 as ONNX does. The grid comes from the array's range unless it is given.
 
     `format` names any format in place of `bits`, `symmetric` and `signed`: "int8" is symmetric, "uint8" is affine,
-    and there are narrow floats and ggml's blocks. There is one scale, or one for each index of `axis`, or one for
-    each `group_size` values of a row. A given zero point makes the grid affine if a format is named, or if it is
-    not the middle code.
+    and there are narrow floats, ggml's blocks, MX and NVFP4. There is one scale, or one for each index of `axis`, or
+    one for each `group_size` values of a row. A given zero point makes the grid affine if a format is named, or if it
+    is not the middle code.
     """
     values, codec = real_array(array), chosen_format(format, bits, symmetric, signed)
     if zero_point is not None:

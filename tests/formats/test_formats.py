@@ -17,7 +17,8 @@ from minqat.ops.blocks import BLOCK_FORMATS
 from tests.support.arrays import arrays, quick, recorded, same_bits
 
 FLOAT8 = {"f8_e4m3": ml_dtypes.float8_e4m3fn, "f8_e5m2": ml_dtypes.float8_e5m2}
-ONE_OF_EACH = ["int4", "uint8", "uint11", "f32", "f16", "bf16", "f8_e4m3", "q4_0", "q5_1"]
+ONE_OF_EACH = ["int4", "uint8", "uint11", "f32", "f16", "bf16", "f8_e4m3", "q4_0", "q5_1", "mxfp4", "nvfp4"]
+TRAINABLE = [name for name in FORMATS if name != "mxfp4_ggml"]
 blocks = arrays(st.sampled_from([(32,), (3, 64), (2, 1, 96)]), exponents=(-12, 2))
 
 
@@ -113,6 +114,10 @@ def test_sixteen_bit_floats_are_plain_casts_that_refuse_to_overflow(format, dtyp
         ("bf16", {}, 512),
         ("f8_e5m2", {"axis": 1}, 256 + 64 * 4),
         *((format, {}, 8 * size) for format, size in zip(BLOCK_FORMATS, (18, 20, 22, 24, 34))),
+        *((format, {}, 256 + 8) for format in ("mxfp8", "mxfp8_e5m2", "mxint8")),
+        *((format, {}, 192 + 8) for format in ("mxfp6_e2m3", "mxfp6_e3m2")),
+        *((format, {}, 128 + 8) for format in ("mxfp4", "mxfp4_ggml")),
+        ("nvfp4", {}, 128 + 16 + 4),
     ],
 )
 def test_nbytes_is_what_a_file_holds(format, sharing, nbytes, tmp_path):
@@ -123,7 +128,7 @@ def test_nbytes_is_what_a_file_holds(format, sharing, nbytes, tmp_path):
     assert q.compression_ratio == 1024 / nbytes
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", TRAINABLE)
 def test_every_format_is_saved_loaded_and_trained_for_with_the_same_bits(format, tmp_path):
     x = weights(3, 2, 64)
     for sharing in [{}, {"axis": 1}, {"group_size": 8}] if FORMATS[format].has_scales else [{}]:
@@ -133,7 +138,8 @@ def test_every_format_is_saved_loaded_and_trained_for_with_the_same_bits(format,
         assert (
             repr(again) == repr(q) and same_bits(again.data, q.data) and same_bits(again.dequantize(), q.dequantize())
         )
-        assert np.abs(q.dequantize() - x).max() <= np.abs(x).max() / 2 ** (min(q.bits, 4) - 1)
+        precision = 2 if format.endswith("fp4") else min(q.bits, 4) - 1  # float4 has two significant bits
+        assert np.abs(q.dequantize() - x).max() <= np.abs(x).max() / 2**precision
         for device in ("numpy", "cpu"):
             tensor = mq.Tensor(x, requires_grad=True, device=device)
             rounded = mq.fake_quantize(tensor, format=format, **sharing)
@@ -143,7 +149,7 @@ def test_every_format_is_saved_loaded_and_trained_for_with_the_same_bits(format,
 
 
 @quick
-@given(blocks, st.sampled_from([name for name in FORMATS if "int" not in name]))
+@given(blocks, st.sampled_from([name for name in TRAINABLE if not name.startswith(("int", "uint"))]))
 def test_training_and_storage_agree_at_any_magnitude(x, format):
     stored = mq.quantize(x, format=format).dequantize()
     np.testing.assert_array_equal(mq.fake_quantize(mq.Tensor(x), format=format).numpy(), stored)
@@ -187,6 +193,13 @@ def test_grids_that_have_no_name_of_their_own_are_saved_too(values, grid, tmp_pa
         ("bfloat16", "bf16"),
         ("float8_e4m3fn", "f8_e4m3"),
         ("e5m2", "f8_e5m2"),
+        ("MXFP8", "mxfp8_e4m3"),
+        ("mxfp8_e4m3fn", "mxfp8_e4m3"),
+        ("mxfp6", "mxfp6_e2m3"),
+        ("mx_fp6_e3m2", "mxfp6_e3m2"),
+        ("mxfp4-e2m1", "mxfp4"),
+        ("MX-INT8", "mxint8"),
+        ("NVFP4", "nvfp4"),
     ],
 )
 def test_formats_answer_to_other_libraries_names(spelling, name):

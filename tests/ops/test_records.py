@@ -27,8 +27,9 @@ def test_inferred_shapes_are_the_references(name):
         assert shapes == [np.shape(r) for r in (results if isinstance(results, tuple) else [results])]
 
 
-# `fake_blocks` truncates in float32, which has no surrogate. It has a test of its own below.
-DIFFERENTIABLE_OPS = sorted({name for name, op in OPS.items() if op.gradient} - {"move", "fake_blocks"})
+# These round in float32, which has no surrogate. They have a test of their own below.
+BLOCK_OPS = ["fake_blocks", "fake_microscaled"]
+DIFFERENTIABLE_OPS = sorted({name for name, op in OPS.items() if op.gradient} - {"move", *BLOCK_OPS})
 # The inputs that have a gradient, where that is not every real one. Switches, rates and fixed grids have none.
 LEARNED_INPUTS = {
     "attention": (0, 1, 2),
@@ -110,10 +111,11 @@ def test_every_op_that_rounds_has_a_sample_that_clips_at_each_site():
 
 
 @pytest.mark.parametrize("device", ["numpy", "cpu"])
-def test_fake_blocks_passes_its_gradient_through_untouched(device):
-    """A block's scale is fitted to hold all of its values, so nothing counts as clipped."""
+@pytest.mark.parametrize("name", BLOCK_OPS)
+def test_a_block_passes_its_gradient_through_untouched(name, device):
+    """A block's scale follows its values, so nothing counts as clipped."""
     rng = np.random.default_rng(1)
-    for sample in samples("fake_blocks"):
+    for sample in samples(name):
         x, arriving = Tensor(sample.inputs[0], True, device), normal(rng, *sample.inputs[0].shape)
-        call("fake_blocks", x, State(sample.inputs[1]), **sample.attrs).backward(arriving)
+        call(name, x, *[None if a is None else State(a) for a in sample.inputs[1:]], **sample.attrs).backward(arriving)
         np.testing.assert_array_equal(x.grad, arriving)

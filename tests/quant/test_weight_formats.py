@@ -30,6 +30,7 @@ def stored(model, *choices):
             ({"weight_format": name}, {"format": name})
             for name in ("f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0")
         ),
+        *(({"weight_format": name}, {"format": name}) for name in ("mxfp8", "mxfp6", "mxfp4", "mxint8", "nvfp4")),
         *(({"weight_format": name}, {"format": name, "axis": 0}) for name in ("int3", "uint4", "uint16", "f8_e4m3")),
         ({"weight_format": "f8_e5m2", "weight_per_channel": False}, {"format": "f8_e5m2"}),
         ({"weight_format": "uint2", "weight_group_size": 8}, {"format": "uint2", "group_size": 8}),
@@ -45,7 +46,10 @@ def test_a_prepared_model_computes_with_the_weights_that_are_stored(settings, ch
     assert same_bits(prepared(X).numpy(), model(X).numpy())
 
 
-@pytest.mark.parametrize("choice", [{"format": "q4_0"}, {"format": "f8_e5m2"}, {"format": "int3", "group_size": 16}])
+@pytest.mark.parametrize(
+    "choice",
+    [*({"format": name} for name in ("q4_0", "f8_e5m2", "mxfp4", "nvfp4")), {"format": "int3", "group_size": 16}],
+)
 def test_training_for_a_format_beats_rounding_to_it(choice):
     # The inputs span few directions, so the weights have freedom to make up for their rounding.
     model, x = network(), X[:, :4] @ X[:4] / 2
@@ -127,6 +131,7 @@ def test_a_state_loads_only_into_its_own_format():
         ({"weight_format": "q8_0", "weight_per_channel": False}, "not q8_0"),
         ({"weight_group_size": 8, "weight_per_channel": False}, "not both"),
         ({"weight_group_size": 0}, "at least 1"),
+        ({"weight_format": "mxfp4_ggml"}, "Train with mxfp4"),
         ({"weight_format": "f16", "weight_learned": True}, "weight_learned is for integers"),
         ({"weight_group_size": 64}, r"0.linear.weight: Rows of 32 values do not divide into groups of 64"),
     ],

@@ -1,4 +1,4 @@
-"""Kernels of the storage formats: narrow floats, ggml's blocks and integers. A block is two vectors of lanes."""
+"""Kernels of the storage formats: narrow floats, microscaling, ggml's blocks and integers."""
 
 from __future__ import annotations
 
@@ -28,11 +28,20 @@ from minqat.kernels.cpu.lanes import (
 )
 from minqat.kernels.cpu.program import Program, launches
 from minqat.kernels.cpu.rounding import load_grids
-from minqat.kernels.format_formulas import block_code, block_grid, block_value, fake_quant_float
+from minqat.kernels.format_formulas import (
+    block_code,
+    block_grid,
+    block_value,
+    fake_quant_float,
+    micro_grid,
+    micro_value,
+    peak_magnitude,
+)
 from minqat.kernels.formulas import INFINITY, ONE, ZERO, F, Real, read_grid
 from minqat.kernels.primitives import LANES, Lanes, absolute, inline, maximum, minimum, rint, where
 from minqat.ops.blocks import BLOCK, BLOCK_FORMATS
 from minqat.ops.floats import FLOAT_FORMATS
+from minqat.ops.microscaling import MICRO_FORMATS
 
 assert BLOCK == 2 * LANES
 
@@ -68,6 +77,39 @@ def _fake_float(
 def fake_float(program: Program, x: Array, grid: Array | None, *buffers: Array, format: str) -> None:
     channels, (mantissa_bits, *limits) = 1 if grid is None else grid.shape[1], FLOAT_FORMATS[format]
     program.add(_fake_float, x, grid, *buffers, channels, x.size // channels, 2.0**-mantissa_bits, *limits)
+
+
+@Kernel
+def _fake_microscaled(
+    x: Floats, grid: Floats, on: Floats, y: Floats, rows: Floats,
+    blocks: int, block: int, epsilon: int, smallest_normal: int, largest: int, zero: int,
+) -> None:  # fmt: skip
+    """A block is one or two vectors. Their scales take slow divisions, so those have a block in each lane.
+
+    `rows` holds those blocks' peaks, factors and scales.
+    """
+    element = as_float(epsilon), as_float(smallest_normal), as_float(largest), as_float(zero)
+    for start in range(0, blocks, LANES):
+        count = min(LANES, blocks - start)
+        for lane in range(count):
+            at = (start + lane) * block
+            front, back = load(x, at, LANES), load(x, at + block - LANES, LANES)
+            rows[lane] = greatest(maximum(peak_magnitude(front), peak_magnitude(back)))
+        tensor_scale = grid[0] if present(grid) else ONE
+        factors, scales = micro_grid(load(rows, 0, count), tensor_scale, present(grid), element[2])
+        store(rows, LANES, factors, LANES)
+        store(rows, 2 * LANES, scales, LANES)
+        for lane in range(count):
+            for at in range((start + lane) * block, (start + lane + 1) * block, LANES):
+                values = load(x, at, LANES)
+                rounded = micro_value(values, rows[LANES + lane], rows[2 * LANES + lane], element)
+                store(y, at, where(on[0] != 0, rounded, values), LANES)
+
+
+@launches("fake_microscaled")
+def fake_microscaled(program: Program, x: Array, grid: Array | None, on: Array, y: Array, *, format: str) -> None:
+    layout, rows = MICRO_FORMATS[format], program.scratch(3 * LANES)
+    program.add(_fake_microscaled, x, grid, on, y, rows, x.size // layout.block, layout.block, *layout.constants)
 
 
 @inline

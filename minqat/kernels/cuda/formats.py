@@ -1,4 +1,4 @@
-"""Kernels of the narrow floats and of ggml's blocks. A block of 32 values is one warp."""
+"""Kernels of the narrow floats, of microscaling and of ggml's blocks. A block of 32 values is one warp."""
 
 from __future__ import annotations
 
@@ -6,12 +6,21 @@ from minqat.kernels.cuda.intrinsics import WARP, exchange, present, split, threa
 from minqat.kernels.cuda.kernel import BytesOut, Floats, FloatsOut, Kernel
 from minqat.kernels.cuda.memory import DeviceArray
 from minqat.kernels.cuda.program import Program, launches
-from minqat.kernels.cuda.threads import position
-from minqat.kernels.format_formulas import block_code, block_grid, block_value, fake_quant_float
+from minqat.kernels.cuda.threads import position, team_maximum
+from minqat.kernels.format_formulas import (
+    block_code,
+    block_grid,
+    block_value,
+    fake_quant_float,
+    micro_grid,
+    micro_value,
+    peak_magnitude,
+)
 from minqat.kernels.formulas import INFINITY, ONE, ZERO, Real
 from minqat.kernels.primitives import absolute, inline, maximum
 from minqat.ops.blocks import BLOCK, BLOCK_FORMATS
 from minqat.ops.floats import FLOAT_FORMATS
+from minqat.ops.microscaling import MICRO_FORMATS
 
 assert BLOCK == WARP
 
@@ -33,6 +42,25 @@ def _fake_float(
 def fake_float(program: Program, x: DeviceArray, grid: DeviceArray | None, *buffers: DeviceArray, format: str) -> None:
     channels, (mantissa_bits, *limits) = 1 if grid is None else grid.shape[1], FLOAT_FORMATS[format]
     program.spread(_fake_float, x.size, x, grid, *buffers, x.size, x.size // channels, 2.0**-mantissa_bits, *limits)
+
+
+@Kernel
+def _fake_microscaled(
+    block: int, x: Floats, grid: Floats, on: Floats, y: FloatsOut,
+    size: int, team: int, epsilon: float, smallest_normal: float, largest: float, zero: float,
+) -> None:  # fmt: skip
+    at = position(block)
+    value = x[at] if at < size else ZERO  # the last warp may be half full, and all its lanes must exchange
+    peak = team_maximum(peak_magnitude(value), team)
+    if at < size:
+        factor, scale = micro_grid(peak, grid[0] if present(grid) else ONE, present(grid), largest)
+        y[at] = micro_value(value, factor, scale, (epsilon, smallest_normal, largest, zero)) if on[0] else value
+
+
+@launches("fake_microscaled")
+def fake_microscaled(program: Program, x: DeviceArray, *buffers: DeviceArray | None, format: str) -> None:
+    layout = MICRO_FORMATS[format]
+    program.spread(_fake_microscaled, x.size, x, *buffers, x.size, layout.block, *layout.constants)
 
 
 @inline

@@ -41,6 +41,19 @@ def test_a_qat_step_follows_the_cpu(options):
     assert np.linalg.norm(moves[0] - moves[1]) < 2e-3 * np.linalg.norm(moves[1])
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_training_for_a_microscaled_format_uses_the_weights_that_are_stored(format):
+    eye, layer = np.eye(32, dtype=np.float32), mq.nn.Linear(32, 3, bias=False).to("cuda")
+    weights_only = {"*": {"enabled": False}, "*.weight": {"enabled": True}}
+    model = mq.prepare(layer, eye, mq.Recipe(weight_format=format, overrides=weights_only))
+    step = mq.nn.TrainStep(lambda x: model(x).sum(), mq.nn.SGD(model.parameters(), 0.25))
+    for _ in range(3):
+        weight = model.model.weight.numpy().copy()
+        np.testing.assert_array_equal(model(eye).numpy().T, mq.quantize(weight, format=format).dequantize())
+        step(eye)
+        np.testing.assert_array_equal(model.model.weight.numpy(), weight - np.float32(0.25))
+
+
 @pytest.mark.parametrize("use_graphs", [True, False])
 def test_merged_launches_give_eager_bits_while_rate_data_mode_and_observers_change(gpu, monkeypatch, use_graphs):
     monkeypatch.setattr(gpu, "use_graphs", use_graphs)
