@@ -103,7 +103,7 @@ def _measured(model: IntegerModel, path: Path, data: Path, source: Path | None, 
 
 def _tensors(path: Path, is_gguf: bool, header: Mapping[str, Any]) -> Facts:
     """No tensor is read, so a checkpoint of any size is listed at once."""
-    with open_gguf(path, say) if is_gguf else open_checkpoint(path) as (entries, _):
+    with open_gguf(path) if is_gguf else open_checkpoint(path) as (entries, _):
         kind = "minqat quantized checkpoint" if any(each.description for each in entries.values()) else "safetensors"
         tensors = [
             {"name": name, "shape": each.shape, "format": each.format, "bytes": each.nbytes}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import numpy as np
@@ -43,6 +43,7 @@ class Conversion:
     group_size: int | None = None
     per_tensor: bool = False
     keep: Sequence[str] = ()
+    reasons: Mapping[str, str] = field(default_factory=dict)  # to leave other tensors, by their names
 
     def __call__(self, name: str, entry: Entry, scratch: BinaryIO) -> tuple[Entry, Outcome]:
         """The tensor to write, with any new bytes in `scratch`."""
@@ -65,6 +66,8 @@ class Conversion:
     def _reason_to_leave(self, name: str, entry: Entry) -> str | None:
         if any(is_named(name, pattern) for pattern in self.keep):
             return "It was to be kept."
+        if name in self.reasons:
+            return self.reasons[name]
         if entry.format == self.codec.name and not self.codec.has_scales:
             return f"It is {entry.format} already."
         if entry.description:

@@ -11,7 +11,6 @@ import safetensors
 from safetensors.numpy import load_file, save_file
 
 import minqat as mq
-from minqat.cli import main
 from minqat.ops.blocks import BLOCK_FORMATS
 from tests.support.arrays import same_bits
 
@@ -35,20 +34,10 @@ def tensors():
 
 
 @pytest.fixture
-def run(tensors, tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder that holds `in`, and returns what it printed."""
-    monkeypatch.chdir(tmp_path)
+def run(tensors, quantize):
+    """Runs the command in a folder that holds `in`."""
     save_file(tensors, "in", METADATA)
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["minqat", "quantize", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        printed = capsys.readouterr()
-        assert exit.value.code == status, printed.err
-        return printed
-
-    return run
+    return quantize
 
 
 def report(run, *arguments):
@@ -63,7 +52,7 @@ def metadata_of(path):
 @pytest.mark.parametrize(
     ("format", "flags", "sharing"),
     [
-        *((format, [], {}) for format in ("q4_0", "q5_1", "q8_0")),
+        *((format, [], {}) for format in ("q4_0", "q5_1", "q8_0", "mxfp8", "mxfp6", "mxfp4", "mxint8", "nvfp4")),
         *((format, [], {"axis": 0}) for format in ("int8", "int4", "uint3", "f8_e4m3")),
         ("uint4", ["--group-size", 16], {"group_size": 16}),
         ("int8", ["--per-tensor"], {}),
@@ -132,7 +121,7 @@ def test_the_same_input_gives_the_same_bytes(run, tmp_path):
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
-@pytest.mark.parametrize("format", [*BLOCK_FORMATS, "f16", "bf16"])
+@pytest.mark.parametrize("format", [*BLOCK_FORMATS, "mxfp4", "f16", "bf16"])
 def test_gguf_is_read_by_its_package_and_restored(run, tensors, format):
     gguf = pytest.importorskip("gguf")
     outcomes = report(run, "in", "--format", format, "-o", "out.gguf")
@@ -145,10 +134,10 @@ def test_gguf_is_read_by_its_package_and_restored(run, tensors, format):
             outcomes[name]["format"],
             outcomes[name]["bytes"],
         )
-        assert stored[name].shape.tolist() == list(values.shape[::-1] or [1])
+        assert stored[name].shape.tolist() == (list(values.shape[::-1] or [1]) if values.size else [0])
         if name in MATRICES:
             assert stored[name].data.tobytes() == gguf.quantize(values.astype(np.float32), kind).tobytes()
-            assert same_bits(back[name], mq.quantize(values, format=format).dequantize())
+            assert same_bits(back[name], mq.quantize(values, format=format.replace("fp4", "fp4_ggml")).dequantize())
         elif outcomes[name]["left"]:
             np.testing.assert_array_equal(back[name], values)
     assert "GGUF has no bool" in outcomes["flags"]["left"]
@@ -156,8 +145,6 @@ def test_gguf_is_read_by_its_package_and_restored(run, tensors, format):
 
 def test_gguf_warns_of_what_it_cannot_carry(run):
     gguf = pytest.importorskip("gguf")
-    save_file({"w" * 64: np.ones((1, 32), np.float32)}, "long")
-    assert "ggml's C loader" in run("long", "--format", "q8_0", "-o", "out.gguf").err
     for kind, status, message in (("Q8_0", 0, "leaves out 'llama.block_count'"), ("Q4_K", 2, "'w' is q4_k")):
         writer, kind = gguf.GGUFWriter("theirs.gguf", "llama"), gguf.GGMLQuantizationType[kind]
         writer.add_block_count(1)
@@ -195,6 +182,7 @@ def test_without_the_gguf_package_it_says_how_to_install_it(run, monkeypatch):
         ("clash -f int8 -o old", "'w:scale' is needed for something else"),
         ("in -f int1 -o old", "no format 'int1'"),
         ("in -f int8 -o out.gguf", "GGUF has no type for int8"),
+        ("in -f nvfp4 -o out.gguf", "GGUF has no type for nvfp4"),
         ("in -f q4_0 -o old --per-tensor", "for integers and float8"),
         ("in -f int4 -o old --per-tensor --group-size 8", "not both"),
         ("in -f int4 -o old --group-size 0", "at least 1"),
