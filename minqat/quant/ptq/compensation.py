@@ -26,6 +26,7 @@ from minqat.quant.learned import least_error_grid
 from minqat.quant.prepare import Batch, Prepared, evaluating
 from minqat.quant.ptq import gptq
 from minqat.quant.ptq.layers import Layer, in_float, input_batches, layers_of, shared_twins
+from minqat.quant.recipe import matches
 from minqat.quant.weights import FormatQuantizer, WeightQuantizer
 from minqat.runtime.interrupts import uninterrupted
 
@@ -214,20 +215,23 @@ def _round_layer(layer: Layer, runs: _Runs, methods: Methods, is_shared: bool) -
 
 def compensate(
     model: Prepared, batches: Iterable[Batch], *, gptq: bool = True, clip: bool = True, correct_biases: bool = True,
-    progress: Progress | None = None,
+    only: Sequence[str] = ("*",), progress: Progress | None = None,
 ) -> dict[str, float]:  # fmt: skip
     """Round the weights of a calibrated model so that each layer's results stay near the float model's on `batches`.
 
     With `gptq`, a layer's weights make up for each other's rounding, and for that of the layers before. With `clip`,
     each channel gets the scale of least error. With `correct_biases`, no channel's mean moves. The float weights stay
-    as they are, and the quantizers hold the difference, so training can go on from here. Returns, for each weight, the
-    share of plain rounding's squared error that is expected to be left.
+    as they are, and the quantizers hold the difference, so training can go on from here. `only` has patterns for
+    the weights to take, as overrides do. Returns, for each, the share of plain rounding's squared error that is expected to be left.
     """
     require_type(model, Prepared, "Only a prepared model can be compensated")
     if not (model.is_calibrated and model.quantizing):
         raise MinqatError("The model must be calibrated, and quantizing. Call calibrate(model, batches) first.")
     methods, results, layers = Methods(gptq, clip, correct_biases), {}, layers_of(model)
-    shared = shared_twins(layers)
+    shared, patterns = shared_twins(layers), [only] if isinstance(only, str) else only
+    layers = [layer for layer in layers if any(matches(layer.name, pattern) for pattern in patterns)]
+    if not layers and patterns != ("*",):
+        raise MinqatError(f"No weight matches {', '.join(map(repr, patterns))}.")
     with evaluating(model):
         runs = _Runs(model, batches)
         try:
