@@ -16,6 +16,7 @@ import numpy as np
 
 from minqat.compression.samples import BATCH, Samples
 from minqat.compression.scoring import Labelled
+from minqat.core.device import Device
 from minqat.core.graph import Graph, replay_node
 from minqat.core.nesting import flatten
 from minqat.core.op import Array
@@ -53,8 +54,8 @@ class Tuning(NamedTuple):
 class _Learned:
     """What training changes of one rounded weight."""
 
-    def __init__(self, layer: Layer, wiring: Wiring) -> None:
-        rounding, device = cast(Node, wiring.producer(layer.weight)), layer.weight.device
+    def __init__(self, layer: Layer, wiring: Wiring, device: Device) -> None:
+        rounding = cast(Node, wiring.producer(layer.weight))
         self.start = wiring.evaluate(rounding[0])
         self.grid = along(wiring.evaluate(rounding[1]), layer.weight.shape, rounding.attrs["axes"])
         self.bits = cast(WeightQuantizer, layer.quantizer).codes.bits
@@ -84,7 +85,7 @@ class _LearnedBias:
     def __init__(self, weight: _Learned, source: GridRows, bias: Tensor) -> None:
         reach = np.mean(source.scale * (source.qmax - source.qmin)) / 2  # a bias is a weight on such an input
         self.span = State(weight.span.data[..., 0] * reach)
-        self.offsets = Tensor(np.zeros(bias.shape, np.float32), True, bias.device)
+        self.offsets = Tensor(np.zeros(bias.shape, np.float32), True, weight.offsets.device)
 
     def __call__(self, rounding: Node, bias: Tensor, grid: Tensor) -> Sequence[Tensor]:
         return replay_node(rounding, [bias + self.offsets * self.span, grid])
@@ -126,10 +127,10 @@ class Tuner:
         self._checking, self._training = held_out(rows)
         model.eval().observing = False  # no dropout, as the teacher has none, and the ranges of all the samples stay
         wiring, self._layers = Wiring(graph := subgraph(model.graph)), layers_of(model)
-        require(self._layers and model.model.parameters(), "The model has no weights to fine-tune.")
+        require(self._layers, "The model has no weights to fine-tune.")
         self._graph, self._are_logits = _before_softmax(graph, wiring)
         self._learned: dict[object, Any] = {}  # by the key of the rounded weight or bias
-        self.weights = self._learn_weights(wiring)
+        self.weights = self._learn_weights(wiring, model.device)
         self._parameters = [each.gains for each in self.weights]
         self._parameters += [each.offsets for each in dict.fromkeys(self._learned.values())]
         self._parameters += [tensor for quantizer in model.observed() for tensor in quantizer.parameters()]
@@ -149,11 +150,13 @@ class Tuner:
         self._measure = Plan(functools.partial(self._loss, by_labels=False), model.device)
         self.kept, self._least, self._best = 0, self._error(), self._values()
 
-    def _learn_weights(self, wiring: Wiring) -> list[_Learned]:
+    def _learn_weights(self, wiring: Wiring, device: Device) -> list[_Learned]:
         by_twin: dict[object, _Learned] = {}
         for layer in self._layers:
             twin = layer.twin, cast(WeightQuantizer, layer.quantizer).codes
-            weight = self._learned[layer.weight.key] = by_twin[twin] = by_twin.get(twin) or _Learned(layer, wiring)
+            weight = self._learned[layer.weight.key] = by_twin[twin] = by_twin.get(twin) or _Learned(
+                layer, wiring, device
+            )
             if layer.is_product and layer.bias is not None and (source := input_grid(layer, wiring)):
                 self._learned[layer.bias.key] = _LearnedBias(weight, source, layer.bias)
         return list(by_twin.values())

@@ -1,9 +1,12 @@
 """`minqat compress`, and the other commands on what it writes."""
 
+import base64
 import html
 import json
+import re
 import runpy
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import onnx
@@ -76,7 +79,7 @@ def test_the_other_commands_take_the_result(folder):
 
 
 def test_inspect_scores_against_the_source_if_it_is_there_and_says_so_if_not(folder):
-    compress("--bits", "w3a8")
+    compress("--bits", "w2a8")
     with_source = inspected()
     Path("net.onnx").rename("moved.onnx")
     without = inspected()
@@ -126,3 +129,19 @@ def test_the_example_runs_and_loses_no_accuracy(folder, capsys):
     score = runpy.run_path(str(ROOT / "examples/own_model.py"))["score"]
     assert score["accuracy"] >= score["float_accuracy"] - 0.02 > 0.8
     assert mq.load("stripes.safetensors").inputs[0].name == "image"
+
+
+def test_a_size_is_plotted_and_its_choice_is_taken_back(folder):
+    limit = json.loads(compress("--json"))["bytes"] - 100
+    printed = compress("--max-size", str(limit), "--report", "sizes.html", "--json")
+    first, page = Path("net.safetensors").read_bytes(), Path("sizes.html").read_text()
+    assert len(first) <= limit and "Accuracy against size" in page and "<script" not in page
+    ElementTree.fromstring(base64.b64decode(re.search(r"base64,([^\"]+)", page)[1]))
+    Path("choice.json").write_text(printed)
+    assert "as overrides" in compress("--overrides", "choice.json")
+    assert Path("net.safetensors").read_bytes() == first
+
+
+def test_fine_tuning_leaves_no_state_behind(folder):
+    compress("--bits", "w4a8", "--qat-steps", "3")
+    assert sorted(path.name for path in folder.iterdir()) == ["net.onnx", "net.safetensors", "samples.npz"]

@@ -66,7 +66,7 @@ def test_fine_tuning_comes_nearer_to_float(labelled):
     samples = {"x": x} | ({"labels": model(x).numpy().argmax(1)} if labelled else {})
     before = model.state_dict()
     errors = [mq.compress(model, samples, "w3a8", steps).metrics["score"]["outputs"][0]["error"] for steps in (0, 300)]
-    assert errors[1] < 0.8 * errors[0]
+    assert errors[1] < 0.9 * errors[0] < 0.11  # rounding to the nearest gives 0.16
     assert all(np.array_equal(value, before[name]) for name, value in model.state_dict().items())
 
 

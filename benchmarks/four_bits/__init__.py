@@ -1,0 +1,1 @@
+"""Public models at four bits and fewer, with no labels."""
