@@ -122,7 +122,7 @@ def oscillation(task):
 
 def sizes(task):
     row("Model", "max_size", "Bytes", "Accuracy", "The best single width that fits", "Its bytes", "Its accuracy")
-    for name, limits in (("resnet8", ("45kB", "55kB", "75kB")), ("kws", ("24kB", "27kB", "32kB"))):
+    for name, limits in (("resnet8", ("35kB", "45kB", "55kB")), ("kws", ("21kB", "24kB", "27kB"))):
         each = task(name)
         singles = {f"w{bits}a8": mq.compress(each.path, each.samples, f"w{bits}a8").model for bits in (2, 3, 4, 8)}
         figures = {bits: each.figures(model) for bits, model in singles.items()}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minqat.compression.logits import Logits
 from minqat.compression.samples import Samples, in_batches, require_categories
 from minqat.compression.scoring import Facts, Labelled, Score
 from minqat.compression.tuning import held_out
@@ -90,12 +91,16 @@ class Job:
             )
         return Rounded(widths, model, left)
 
-    def harms(self, model: Prepared) -> dict[str, float]:
+    def harms(self, model: Prepared, to_logits: bool = False) -> dict[str, float]:
         self.progress("Measuring each rounding", 0, 1, "")
         inputs = self.samples.take(self.fitting[:_PROBED])
         outputs = self.teacher(*inputs)
         self.teacher.release()
-        found = harms(model.graph, inputs, [each.yardstick for each in fidelities([(outputs, outputs)])])
+        graph = model.graph
+        if to_logits:
+            logits = Logits(graph)
+            graph, outputs = logits.graph, logits.of(outputs)
+        found = harms(graph, inputs, [each.yardstick for each in fidelities([(outputs, outputs)])])
         self.progress("Measuring each rounding", 1, 1, "")
         return found
 
@@ -104,18 +109,19 @@ class Job:
         converted.about.update(self.about)
         return converted
 
+    def distance(self, model: Prepared, converted: IntegerModel, rows: Array) -> float:
+        """A squared error that tells two models apart on few samples."""
+        logits, batches = Logits(model.graph), map(self.samples.take, in_batches(rows, "Comparing", self.progress))
+        pairs = ([logits.of(each(*x), least=1e-3) for each in (self.teacher, converted)] for x in batches)
+        return sum(each.variation_error**2 for each in fidelities((wanted, given) for wanted, given in pairs))
+
     def score(self, model: IntegerModel, rows: Array) -> Score:
         return Score(self.teacher, model, self.samples, in_batches(rows, "Scoring", self.progress), self.labelled)
 
 
-class Trial:
-    """The model at 8 bits. It shows what they cannot hold, whatever is asked for, and what each rounding costs."""
-
-    def __init__(self, job: Job, widths: Widths, is_low: bool) -> None:
-        self.model = job.calibrated(widths.in_bytes(), equalizes=is_low)
-        activations = {name: each for name, each in self.model.quantizers.items() if isinstance(each, FakeQuantize)}
-        narrow = {name: each for name, each in activations.items() if each.codes.bits < WIDE}
-        self.harms = job.harms(self.model) if narrow or is_low else {}
-        self.widened: Overrides = {
-            glob.escape(name): {"activation_bits": WIDE} for name in too_coarse(self.harms, narrow)
-        }
+def widened(job: Job, trial: Prepared) -> Overrides:
+    """The activations that 8 bits cannot hold, from the model at 8 bits, whatever is asked for."""
+    activations = {name: each for name, each in trial.quantizers.items() if isinstance(each, FakeQuantize)}
+    narrow = {name: each for name, each in activations.items() if each.codes.bits < WIDE}
+    names = too_coarse(job.harms(trial), narrow) if narrow else []
+    return {glob.escape(name): {"activation_bits": WIDE} for name in names}

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from minqat.compression.job import MOST_SAMPLES, Job, Trial, require_room_to_widen
+from minqat.compression.job import MOST_SAMPLES, Job, require_room_to_widen, widened
 from minqat.compression.resuming import Resumable, Start
 from minqat.compression.samples import (
     LABELS,
@@ -106,18 +106,17 @@ def _without_samples(model: Module, widths: Widths, qat_steps: int) -> IntegerMo
 
 
 def _start(job: Job, asked: Widths, limit: int | None) -> Start:
-    is_low = asked.least() < BYTE or limit is not None
-    trial = Trial(job, asked, is_low)
-    if not (is_low or job.trains or trial.widened):
-        return Start(asked, trial.model, [])
-    layers, harms = layers_of(trial.model), trial.harms
-    last = last_activations(trial.model, layers) if asked.activations < BYTE else {}
-    widths = asked.after(last | trial.widened)
+    is_low = asked.least() < BYTE
+    trial = job.calibrated(asked.in_bytes(), equalizes=is_low)
+    if not ((wider := widened(job, trial)) or is_low or limit or job.trains):
+        return Start(asked, trial, [])
+    layers = layers_of(trial)
+    widths = asked.after((last_activations(trial, layers) if asked.activations < BYTE else {}) | wider)
     del trial
     if limit is None:
         rounded = job.rounded(widths.after(small_ends(layers) if asked.weights < BYTE else {}))
         return Start(rounded.widths, rounded.model, [])
-    rounded = (search := Search(job, widths, layers, harms, limit)).best()
+    rounded = (search := Search(job, widths, layers, limit)).best()
     return Start(rounded.widths, rounded.model, search.tried)
 
 
@@ -181,8 +180,8 @@ def compress(
     """
     wide = [wide] if isinstance(wide, str) else wide or ()
     require(isinstance(qat_steps, int | np.integer) and qat_steps >= 0, f"qat_steps cannot be {qat_steps!r}.")
-    widened = {pattern: {"weight_bits": WIDE, "activation_bits": WIDE} for pattern in wide}
-    widths = Widths(*parse_widths(bits), widened).after(checked_overrides({} if overrides is None else overrides))
+    at_16 = {pattern: {"weight_bits": WIDE, "activation_bits": WIDE} for pattern in wide}
+    widths = Widths(*parse_widths(bits), at_16).after(checked_overrides({} if overrides is None else overrides))
     widths.recipe()  # which checks the bits
     limit = None if max_size is None else parse_bytes(max_size, "max_size")
     require_type(model, Module | str | os.PathLike, "compress takes a Module, or the path of an ONNX or TFLite file")

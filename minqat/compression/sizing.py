@@ -1,14 +1,15 @@
 """Choose each weight's bits, for the best model whose file fits a size.
 
-A weight's harm at 8 bits is measured. At fewer it is taken to grow as the squared error of rounding does, less what
+A weight's harm at 4 bits is measured. At other widths it is taken to follow the squared error of rounding, less what
 compensation takes back, and harms are taken to add. The least sum within the size is then a knapsack problem.
 """
 
 from __future__ import annotations
 
+import functools
 import glob
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -68,10 +69,8 @@ def least_harm(sizes: Array, harms: Array, room: float) -> list[int]:
 class Search:
     """`tried` has the size and the score of each model that was built on the way."""
 
-    def __init__(
-        self, job: Job, widths: Widths, layers: Sequence[Layer], harms: Mapping[str, float], limit: int
-    ) -> None:
-        self._job, self._widths, self._harms, self._limit = job, widths, harms, limit
+    def __init__(self, job: Job, widths: Widths, layers: Sequence[Layer], limit: int) -> None:
+        self._job, self._widths, self._limit = job, widths, limit
         self._weights, self._ends = _weights(layers, widths.overrides), small_ends(layers)
         self._options = [*(bits for bits in _NOISE if bits < min(widths.weights, BYTE)), widths.weights]
         self.tried: list[Facts] = []
@@ -97,10 +96,14 @@ class Search:
         score = job.score(converted, job.scoring).facts(converted.network.output_names)
         self.tried.append(facts := {"weights": label, "bytes": nbytes, "score": score, "chosen": False})
         if nbytes <= self._limit:
-            error = sum(each.variation_error**2 for each in job.score(converted, job.fitting[-_COMPARED:]).fidelities)
+            error = job.distance(rounded.model, converted, job.fitting[-_COMPARED:])
             if self._best is None or error < self._best[0]:
                 self._best = error, rounded, facts
         return nbytes
+
+    @functools.cached_property
+    def _harms(self) -> dict[str, float]:
+        return self._job.harms(self._job.prepared(self._widths._replace(weights=4)), to_logits=True)
 
     def _mixed(self, room: int) -> list[int]:
         known = [self._harms[name] for each in self._weights for name in each.names if name in self._harms]

@@ -6,7 +6,6 @@ So one learning rate suits every layer, however a batch norm that was folded int
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 from collections.abc import Mapping, Sequence
@@ -14,10 +13,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from minqat.compression.logits import Logits
 from minqat.compression.samples import BATCH, Samples
 from minqat.compression.scoring import Labelled
 from minqat.core.device import Device
-from minqat.core.graph import Graph, replay_node
+from minqat.core.graph import replay_node
 from minqat.core.nesting import flatten
 from minqat.core.op import Array
 from minqat.core.rewrite import Wiring, subgraph
@@ -42,7 +42,6 @@ _CHECKS = 8
 _TAUGHT_BYTES = 64 << 20  # of the teacher's outputs, which are kept for when a sample comes again
 _PACE = 0.01  # the largest learning rate, in steps of the coarsest grid
 _FEW_BITS = 4  # with more, a weight's last code matters too little to be worth damping
-_LEAST_PROBABILITY = 1e-30
 
 
 class Tuning(NamedTuple):
@@ -91,16 +90,6 @@ class _LearnedBias:
         return replay_node(rounding, [bias + self.offsets * self.span, grid])
 
 
-def _before_softmax(graph: Graph, wiring: Wiring) -> tuple[Graph, list[bool]]:
-    """With its logits in place of each output that is a softmax, since they tell far more. Also which those are."""
-    chains = [wiring.match(y, "softmax", "fake_quantize") for y in graph.outputs]
-    masked = {node.outputs[0].key for node in wiring.nodes if node.op.role and node.op.role.kind == "hides"}
-    logits = [chain[0][0] if chain and chain[0][0].key not in masked else None for chain in chains]
-    part = copy.copy(graph)
-    part.outputs = tuple(y if each is None else each for y, each in zip(graph.outputs, logits))
-    return part, [each is not None for each in logits]
-
-
 def _label_loss(output: Tensor, targets: Tensor, labelled: Labelled, is_probability: bool, variance: float) -> Tensor:
     output = labelled.arranged(output)
     if labelled.is_binary:  # where -1 is no label
@@ -126,9 +115,9 @@ class Tuner:
         self._teacher, self._samples, self._labelled, self._tuning = teacher, samples, labelled, tuning
         self._checking, self._training = held_out(rows)
         model.eval().observing = False  # no dropout, as the teacher has none, and the ranges of all the samples stay
-        wiring, self._layers = Wiring(graph := subgraph(model.graph)), layers_of(model)
+        wiring, self._layers = Wiring(subgraph(model.graph)), layers_of(model)
         require(self._layers, "The model has no weights to fine-tune.")
-        self._graph, self._are_logits = _before_softmax(graph, wiring)
+        self._logits = Logits(model.graph)
         self._learned: dict[object, Any] = {}  # by the key of the rounded weight or bias
         self.weights = self._learn_weights(wiring, model.device)
         self._parameters = [each.gains for each in self.weights]
@@ -140,7 +129,7 @@ class Tuner:
 
         first, example = self._taught(samples.take(rows[:BATCH])), samples.example()
         self._variances = [float(y.var(0).mean() or y.var() or 1) for y in first]
-        self._is_probability = not self._are_logits[0] and bool(0 <= first[0].min() <= first[0].max() <= 1)
+        self._is_probability = not self._logits.replaced[0] and bool(0 <= first[0].min() <= first[0].max() <= 1)
         are_amounts = all(x.dtype.kind == "f" for x in example) and not any(MaskInputs.of(example))
         self._blends = are_amounts and not labelled
         self._taught_row = functools.lru_cache(max(1, _TAUGHT_BYTES // sum(y[0].nbytes for y in first)))(
@@ -164,11 +153,7 @@ class Tuner:
     # The loss.
 
     def _taught(self, inputs: Sequence[Array]) -> list[Array]:
-        def centred(logarithms: Array) -> Array:
-            return logarithms - logarithms.mean(-1, keepdims=True)
-
-        outputs = zip(flatten(self._teacher(*inputs))[0], self._are_logits)
-        return [centred(np.log(np.maximum(y, _LEAST_PROBABILITY))) if is_logit else y for y, is_logit in outputs]
+        return self._logits.of(self._teacher(*inputs))
 
     def _batch(self, rows: Array, random: np.random.Generator | None = None) -> list[Array]:
         inputs = self._samples.take(rows)
@@ -188,9 +173,9 @@ class Tuner:
         return learned(node, *arguments) if learned else replay_node(node, arguments)
 
     def _loss(self, *arrays: Tensor, by_labels: bool = True) -> Tensor:
-        count = len(self._graph.inputs)
-        outputs, terms = flatten(self._graph.interpret(arrays[:count], self._run))[0], []
-        for y, wanted, variance, is_logit in zip(outputs, arrays[count:], self._variances, self._are_logits):
+        count = len(self._logits.graph.inputs)
+        outputs, terms = flatten(self._logits.graph.interpret(arrays[:count], self._run))[0], []
+        for y, wanted, variance, is_logit in zip(outputs, arrays[count:], self._variances, self._logits.replaced):
             centred = y - y.mean(-1, keepdims=True) if is_logit else y
             terms.append(((centred - wanted) ** 2).mean() / variance)
         if self._labelled and by_labels:

@@ -222,7 +222,8 @@ def compensate(
     With `gptq`, a layer's weights make up for each other's rounding, and for that of the layers before. With `clip`,
     each channel gets the scale of least error. With `correct_biases`, no channel's mean moves. The float weights stay
     as they are, and the quantizers hold the difference, so training can go on from here. `only` has patterns for
-    the weights to take, as overrides do. Returns, for each, the share of plain rounding's squared error that is expected to be left.
+    the weights to take, as overrides do. Returns, for each, the share of plain rounding's squared error that is
+    expected to be left.
     """
     require_type(model, Prepared, "Only a prepared model can be compensated")
     if not (model.is_calibrated and model.quantizing):
