@@ -37,7 +37,7 @@ _PROBED = 32  # samples that measure what each rounding does
 def require_room_to_widen(model: Prepared) -> None:
     recipe = model.recipe
     asks_for_more = max(recipe.weight_bits, recipe.activation_bits) > 8 or any(
-        "weight_bits" in each for each in recipe.overrides.values()
+        each.get("weight_bits", 0) > BYTE for each in recipe.overrides.values()
     )
     is_pinned = any(model.graph.is_batched(pin[0]) for pin in Wiring(model.graph).find("pin")) and not model.observed()
     require(

@@ -107,7 +107,7 @@ def _without_samples(model: Module, widths: Widths, qat_steps: int) -> IntegerMo
 
 def _start(job: Job, asked: Widths, limit: int | None) -> Start:
     is_low = asked.least() < BYTE
-    trial = job.calibrated(asked.in_bytes(), equalizes=is_low)
+    trial = job.calibrated(asked.in_bytes(), equalizes=min(asked.weights, asked.activations) < BYTE)
     if not ((wider := widened(job, trial)) or is_low or limit or job.trains):
         return Start(asked, trial, [])
     layers = layers_of(trial)
@@ -125,18 +125,15 @@ def _with_samples(
 ) -> tuple[IntegerModel, Facts]:
     run = Resumable(job, checkpoint if qat_steps else None, [asked, qat_steps, limit])
     widths, model, tried = start = run.earlier_start() or _start(job, asked, limit)
-    converted, kept = job.converted(model), 0
+    converted, kept, warnings, at_fault = job.converted(model), 0, [], []
     if qat_steps and not (kept := run.fine_tune(start, qat_steps)):
         log.info("Fine-tuning did not bring the model nearer to float, so it is as it was before.")
     elif kept and (tuned := job.converted(model)).nbytes <= (limit or math.inf):
         converted = tuned
     elif kept:
-        log.warning(
-            "Fine-tuning made the file larger than max_size, so the model is as it was before. Allow a little more."
-        )
+        warnings.append("Fine-tuning made the file larger than max_size, so it is left out. Allow a little more.")
         kept = 0
     names, score = converted.network.output_names, job.score(converted, job.scoring)
-    warnings, at_fault = [], []
     if len(job.samples) < ENOUGH_SAMPLES:
         warnings.append(
             f"{len(job.samples)} samples are few: ranges may be too narrow, and the score is rough. Give 100 or more."

@@ -18,11 +18,13 @@ _SCALE_NAMES = re.compile(
     r"(?<![a-z])((weight|input|output|activation)_(global_)?(scale|zero_point)(_inv|_2|_ub)?|scale_(inv|weight|input))$"
     r"|quantizer\.[^.]*$"
 )
+_NOT_CODES = re.compile(r"(index|ids|mask)$")
 _SCALE_WORDS = re.compile(r"scal(e|ing)|zero|shift|biases|absmax|amax|codebook|quant_map|scb")
 
 
-def _holds_codes(entry: Entry) -> bool:
-    return not entry.description and bool(entry.shape) and bool(_CODE_TYPES.fullmatch(entry.format))
+def _holds_codes(name: str, entry: Entry) -> bool:
+    is_typed_so = not entry.description and bool(entry.shape) and bool(_CODE_TYPES.fullmatch(entry.format))
+    return is_typed_so and not _NOT_CODES.search(name)
 
 
 def _layer(name: str, entries: Mapping[str, Entry]) -> str:
@@ -34,7 +36,8 @@ def _layer(name: str, entries: Mapping[str, Entry]) -> str:
 def _is_scale_of(name: str, codes: str, layer: str, entries: Mapping[str, Entry]) -> bool:
     is_named_so = bool(_SCALE_WORDS.search(name.removeprefix(layer).lower()))
     if not layer:  # tensors with no scope may be unrelated, unless their names say otherwise
-        return is_named_so and (name.startswith(codes.partition("_")[0]) or name.isalpha())
+        is_near = name.startswith(codes.partition("_")[0]) or name.isalpha()
+        return (is_named_so and is_near) or name.startswith(f"{codes}_")
     # Whatever its name, a float matrix beside a matrix of codes may hold their scales.
     return is_named_so or (entries[name].cast and min(len(entries[name].shape), len(entries[codes].shape)) > 1)
 
@@ -46,8 +49,10 @@ def quantized_layers(entries: Mapping[str, Entry]) -> set[str]:
         layers.setdefault(_layer(name, entries), []).append(name)
     found: set[str] = set()
     for layer, names in layers.items():
-        for codes in (name for name in names if _holds_codes(entries[name])):
-            if scales := [name for name in names if name != codes and _is_scale_of(name, codes, layer, entries)]:
+        for codes in (name for name in names if _holds_codes(name, entries[name])):
+            scales = [name for name in names if name != codes and _is_scale_of(name, codes, layer, entries)]
+            below = (name for name in entries if layer and name.startswith(f"{layer}.") and name != codes)
+            if scales := scales or [name for name in below if _SCALE_WORDS.search(name.removeprefix(layer).lower())]:
                 found.update([codes, *scales])
     return found
 

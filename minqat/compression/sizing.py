@@ -71,10 +71,11 @@ class Search:
 
     def __init__(self, job: Job, widths: Widths, layers: Sequence[Layer], limit: int) -> None:
         self._job, self._widths, self._limit = job, widths, limit
+        self._room = limit - (64 + limit // 1000 if job.trains else 0)  # training changes the digits of the scales
         self._weights, self._ends = _weights(layers, widths.overrides), small_ends(layers)
-        self._options = [*(bits for bits in _NOISE if bits < min(widths.weights, BYTE)), widths.weights]
+        self._options = [*(bits for bits in _NOISE if bits < widths.weights), widths.weights]
         self.tried: list[Facts] = []
-        self._best: tuple[float, Rounded, Facts] | None = None
+        self._best: tuple[tuple[bool, float], Rounded, Facts] | None = None
         self._left: dict[str, float] = {}
         self._rest = 0  # the bytes of all but the open weights, as last seen
 
@@ -96,7 +97,7 @@ class Search:
         score = job.score(converted, job.scoring).facts(converted.network.output_names)
         self.tried.append(facts := {"weights": label, "bytes": nbytes, "score": score, "chosen": False})
         if nbytes <= self._limit:
-            error = job.distance(rounded.model, converted, job.fitting[-_COMPARED:])
+            error = nbytes > self._room, job.distance(rounded.model, converted, job.fitting[-_COMPARED:])
             if self._best is None or error < self._best[0]:
                 self._best = error, rounded, facts
         return nbytes
@@ -113,25 +114,29 @@ class Search:
         sizes = np.array([[each.nbytes(bits) for bits in self._options] for each in self._weights])
         return [self._options[at] for at in least_harm(sizes, np.outer(harms, noises), room - self._rest)]
 
+    def _has_room(self) -> bool:
+        return any(each["bytes"] <= self._room for each in self.tried)
+
     def best(self) -> Rounded:
         """The better of the widest single width that fits, and of a mixture."""
         seen: list[list[int]] = []
         for bits in reversed(self._options):  # those that are a little too large show what is given up
             choice = self._single(bits)
-            if not seen or (not self._best and choice not in seen and self._nbytes(choice) <= 1.3 * self._limit):
+            if not seen or (not self._has_room() and choice not in seen and self._nbytes(choice) <= 1.3 * self._limit):
                 seen.append(choice)
                 self._try(choice, f"{bits} bits")
-        if not self._best and (least := [self._options[0]] * len(self._weights)) not in seen:
+        least = [min(self._options, key=each.nbytes) for each in self._weights]
+        if not self._has_room() and least not in seen:
             seen.append(least)
-            self._try(least, f"{self._options[0]} bits throughout")
+            self._try(least, "the smallest")
         if not self._best:
             smallest = min(each["bytes"] for each in self.tried)
             raise MinqatError(
                 f"No model fits in {self._limit:,} bytes. The smallest has {smallest:,}, so allow {spelled(smallest)}."
             )
-        room = self._limit - self._limit // 1000 * self._job.trains  # training changes the digits of the scales
-        for _ in range(_TRIES * (self.tried[0]["bytes"] > self._limit)):
-            if (choice := self._mixed(room)) in seen or self._try(choice, "mixed") <= self._limit:
+        room, tries = self._room, _TRIES if self.tried[0]["bytes"] > self._room else 0
+        for _ in range(tries):  # each corrects the estimate of the bytes that are not weights
+            if (choice := self._mixed(room)) in seen or self._try(choice, "mixed") <= self._room:
                 break
             seen.append(choice)
             room -= 32

@@ -15,7 +15,7 @@ from minqat.ops.common import require
 from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.prepare import Prepared
 from minqat.quant.ptq.layers import Layer
-from minqat.quant.recipe import Recipe
+from minqat.quant.recipe import Recipe, matches
 
 Overrides: TypeAlias = dict[str, dict[str, int]]
 BYTE = 8  # bits
@@ -57,7 +57,12 @@ class Widths(NamedTuple):
 
     def after(self, earlier: Overrides) -> Widths:
         """With more overrides, over which its own win."""
-        others = {name: bits for name, bits in earlier.items() if name not in self.overrides}
+
+        def is_set(name: str, key: str) -> bool:
+            return any(key in bits and matches(name, pattern) for pattern, bits in self.overrides.items())
+
+        earlier = {name: {key: n for key, n in bits.items() if not is_set(name, key)} for name, bits in earlier.items()}
+        others = {name: bits for name, bits in earlier.items() if bits and name not in self.overrides}
         return self._replace(overrides=others | {k: earlier.get(k, {}) | bits for k, bits in self.overrides.items()})
 
 

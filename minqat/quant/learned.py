@@ -110,6 +110,8 @@ class LearnedWeightQuantizer(WeightQuantizer):
             self.start_from(least_error_grid(weight.reshape(self.channels, -1), self.codes))
 
     def start_from(self, qparams: QParams) -> None:
+        if self.frozen is not None:
+            self.freeze(qparams)
         self._set_start(qparams)
         self.shifts.assign(0)
         self.is_calibrated = True

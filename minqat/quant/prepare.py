@@ -226,6 +226,7 @@ class Prepared(Module):
         """They were made for the layers as they were. Across another activation, factors would change the function."""
         adjusted = [q for q in self._quantizers.values() if not isinstance(q, FakeQuantize) and q.adjustments]
         for quantizer in adjusted:
+            quantizer.forget_corrections()
             quantizer.adjustments = {}
         if adjusted:
             log.warning("The prepared model has changed, so equalize and compensate are undone. Calibrate again.")

@@ -19,7 +19,8 @@ from minqat.ops.grid import GridRows
 from minqat.quant.fake_quantize import SAME_RECIPE, FakeQuantize, require_limits
 from minqat.quant.fitting import fake_encoded
 
-_ADJUSTMENTS = "output_factors", "input_factors", "weight_correction", "bias_correction"
+_CORRECTIONS = "weight_correction", "bias_correction", "fitted_to", "holds_grid"
+_ADJUSTMENTS = "output_factors", "input_factors", *_CORRECTIONS
 
 
 class _Switched(Module):
@@ -59,8 +60,12 @@ class _Switched(Module):
         given = {"output_factors": outputs, "input_factors": inputs}
         self._adjust({name: factors for name, factors in given.items() if factors is not None})
 
-    def correct(self, weight: Array | None, bias: Array | None) -> None:
-        self._adjust({"weight_correction": weight, "bias_correction": bias})
+    def correct(self, weight: Array, bias: Array | None, fitted_to: Array) -> None:
+        """`fitted_to` is a few of the float weight's values, which later show whether it is still that weight."""
+        self._adjust({"weight_correction": weight, "bias_correction": bias, "fitted_to": fitted_to})
+
+    def forget_corrections(self) -> None:
+        self._adjust(dict.fromkeys(_CORRECTIONS))
 
     def _adjust(self, changes: Mapping[str, Array | None]) -> None:
         """In place if it can be, so that plans go on."""
@@ -121,9 +126,24 @@ class WeightQuantizer(_Switched):
         if qparams != self.frozen:
             self.frozen = qparams
 
+    def hold(self, qparams: QParams) -> None:
+        """Freeze a grid for as long as the corrections last that were made for it."""
+        if self.frozen is None:
+            self._adjust({"holds_grid": np.ones(())})
+        self.freeze(qparams)
+
     def start_from(self, qparams: QParams) -> None:
         """Take this grid, and no longer fit one to the weight."""
-        self.freeze(qparams)
+        self.hold(qparams)
+
+    @property
+    def is_frozen_by_compensation(self) -> bool:
+        return "holds_grid" in self.adjustments
+
+    def forget_corrections(self) -> None:
+        if self.is_frozen_by_compensation:
+            self.freeze(None)
+        super().forget_corrections()
 
     def _frozen_grids(self, weight: Tensor, bias: Tensor | None, input_grid: Tensor | None) -> tuple[Tensor, ...]:
         assert self.frozen is not None

@@ -64,6 +64,21 @@ def test_a_size_keeps_to_the_bits_that_the_user_gave():
     assert largest[1] == 127 and largest[2] <= 8
 
 
+def test_a_size_may_take_8_bits_where_16_were_asked_for_and_leaves_room_to_train():
+    at_8 = mq.compress(deep(), X).metrics
+    assert error(mq.compress(deep(), X, "w16a8", max_size=at_8["bytes"] + 600).metrics["score"]) < 1.1 * error(
+        at_8["score"]
+    )
+    limit = mq.compress(deep(), X, "w3a8", 1).metrics["bytes"]
+    (chosen,) = (each for each in mq.compress(deep(), X, "w3a8", 1, limit).metrics["sizes"] if each["chosen"])
+    assert chosen["bytes"] <= limit - 64
+
+
+def test_only_the_bits_that_hold_are_listed():
+    given = {"*": {"weight_bits": 2}}
+    assert mq.compress(deep(), X, "w4a8", overrides=given).metrics["overrides"] == given
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_knapsack_is_solved(seed):
     sizes, harms = np.random.default_rng(seed).random((2, 5, 3))

@@ -22,6 +22,7 @@ LAYERS = {
     "bitsandbytes": {"weight": BYTES, "weight.absmax": WEIGHT},
     "quanto": {"weight._data._data": BYTES, "weight._scale": HALVES, "weight._shift": HALVES},
     "hqq": {"W_q": BYTES, "scale": HALVES, "zero": HALVES},
+    "a scale in a scope of its own": {"weight": FLOAT8, "quant.scale": WEIGHT},
     "unknown names": {"q": BYTES, "d": HALVES},
 }
 
@@ -43,7 +44,7 @@ def test_a_quantized_layer_is_kept_whole_with_a_warning(quantize, kind, format):
 
 
 def test_codes_with_no_scope_keep_their_scales_and_no_more(quantize):
-    save_file({"w": FLOAT8, "w_scales": WEIGHT, "v": WEIGHT, "v_scale": WEIGHT}, "in")
+    save_file({"w": FLOAT8, "w_scales": WEIGHT, "w_s": WEIGHT, "v": WEIGHT, "v_scale": WEIGHT}, "in")
     assert converted(quantize)[0] == {"v", "v_scale"}
 
 
@@ -62,6 +63,8 @@ def test_indices_masks_and_plain_casts_are_not_taken_for_codes(quantize):
     others = {
         "attn.index": WORDS.astype(np.int64),
         "attn.mask": WEIGHT > 9,
+        "attn.position_index": WORDS,
+        "attn.causal_mask": BYTES,
         "norm.scale": FLOAT8[0],
         "fc.weight": FLOAT8,
     }

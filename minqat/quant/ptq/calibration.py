@@ -12,7 +12,7 @@ from minqat.quant.fake_quantize import FakeQuantize
 from minqat.quant.learned import LearnedWeightQuantizer
 from minqat.quant.observers.seen import combined
 from minqat.quant.prepare import Batch, Prepared, as_inputs
-from minqat.quant.ptq.layers import in_float
+from minqat.quant.ptq.layers import forget_stale_corrections, in_float
 from minqat.quant.ptq.witness import WITNESSES, Witness
 from minqat.runtime.plan import Plan
 
@@ -43,6 +43,7 @@ def calibrate(
     gatherers, samples, before = [_Gatherer(quantizer) for quantizer in model.observed()], 0, model.state_dict()
     witness = Witness(model)
     try:
+        forget_stale_corrections(model)
         with _recording(model):
             is_empty = True
             for batch in itertools.islice(batches, model.recipe.calibration_batches):

@@ -24,8 +24,8 @@ from minqat.ops.rounding import fake_quant
 from minqat.ops.windows import Window
 from minqat.quant.learned import least_error_grid
 from minqat.quant.prepare import Batch, Prepared, evaluating
-from minqat.quant.ptq import gptq
-from minqat.quant.ptq.layers import Layer, in_float, input_batches, layers_of, shared_twins
+from minqat.quant.ptq.gptq import WIDEST, Factor, Moments, compensated, factors
+from minqat.quant.ptq.layers import Layer, in_float, input_batches, layers_of, shared_twins, sketch
 from minqat.quant.recipe import matches
 from minqat.quant.weights import FormatQuantizer, WeightQuantizer
 from minqat.runtime.interrupts import uninterrupted
@@ -117,7 +117,7 @@ def _rows(layer: Layer, runs: _Runs, exact: Values, rounded: Values, random: np.
         x = replay_node(node, [None if each is None else exact[each.key] for each in node.inputs])[0]
         lost = np.zeros((*x.shape[:-1], outputs), np.float32)
     lost = lost.reshape(-1, math.prod(groups), outputs)
-    share = max(_ROWS, _ROWS_AN_INPUT * min(inputs, gptq.WIDEST)) * len(x) / runs.samples
+    share = max(_ROWS, _ROWS_AN_INPUT * min(inputs, WIDEST)) * len(x) / runs.samples
     chosen = np.sort(random.permutation(len(lost))[: math.ceil(share)])
     if "kernel" in node.attrs:
         rows = Window(**node.attrs).gather_some(x.numpy(), chosen).swapaxes(1, 2)
@@ -132,27 +132,25 @@ def _rows(layer: Layer, runs: _Runs, exact: Values, rounded: Values, random: np.
     return found
 
 
-def _moments(layer: Layer, runs: _Runs, run: int) -> gptq.Moments:
+def _moments(layer: Layer, runs: _Runs, run: int) -> Moments:
     moments, random = None, np.random.default_rng(0)
     for exact, rounded in runs.up_to(layer.node):
         x, lost = _rows(layer, runs, exact, rounded, random)
-        moments = moments or gptq.Moments(x, lost, run)
+        moments = moments or Moments(x, lost, run)
         moments.add(x, lost)
     assert moments is not None
     return moments
 
 
-def _on_grid(
-    weight: Array, quantizer: WeightQuantizer, parts: list[gptq.Factor], energy: Array, clip: bool
-) -> _Rounded:
+def _on_grid(weight: Array, quantizer: WeightQuantizer, parts: list[Factor], energy: Array, clip: bool) -> _Rounded:
     """Each channel takes the scale that leaves it the least error once that is compensated."""
     (groups, _, outputs), codes = weight.shape, quantizer.codes
     rows = weight.swapaxes(1, 2).reshape(quantizer.channels, -1)
-    if quantizer.frozen is not None:
+    if quantizer.frozen is not None and not quantizer.is_frozen_by_compensation:
         grids = [quantizer.frozen]
     elif clip:
         best = least_error_grid(rows, codes, np.broadcast_to(energy[:, None], (groups, outputs, energy.shape[1])))
-        grids = [codes.with_scale(best.scale * each, best.zero_point) for each in _STRETCHES[: 4 if parts else 1]]
+        grids = [codes.with_scale(best.scale * each, best.zero_point) for each in _STRETCHES]
     else:
         grids = [codes.fit(rows.min(1), rows.max(1))]
 
@@ -162,7 +160,7 @@ def _on_grid(
     latent, least, kept = weight, np.full(quantizer.channels, np.inf), grids[0].rows()
     for grid in grids if parts else ():
         spread = by_output(grid.rows())
-        wanted, loss = gptq.compensated(weight, parts, lambda x, rows=spread: fake_quant(x, rows)[0])  # type: ignore[misc]
+        wanted, loss = compensated(weight, parts, lambda x, rows=spread: fake_quant(x, rows)[0])  # type: ignore[misc]
         loss = loss.reshape(quantizer.channels, -1).sum(1)
         is_better, least = loss < least, np.minimum(loss, least)
         latent, kept = np.where(by_output(is_better), wanted, latent), np.where(is_better, grid.rows(), kept)
@@ -170,13 +168,20 @@ def _on_grid(
     return _Rounded(values + np.clip(latent - values, -reach, reach), values, QParams.from_rows(kept))
 
 
-def _in_format(weight: Array, quantizer: FormatQuantizer, parts: list[gptq.Factor], run: int) -> _Rounded:
-    """A format finds its own scales, so a block is left to it whole."""
+def _in_format(weight: Array, quantizer: FormatQuantizer, parts: list[Factor], run: int) -> _Rounded:
+    """A format finds its own scales, so a block is left to it whole.
+
+    It may have one more from the whole weight's peak, so that peak stays, and is shown beside every block.
+    """
+    at, peak = np.abs(weight).argmax(), np.abs(weight).max()
 
     def rounded(columns: Array) -> Array:
-        return quantizer.rounded(State(columns.swapaxes(1, 2))).numpy().swapaxes(1, 2)
+        rows = np.clip(columns, -peak, peak).swapaxes(1, 2)
+        values = quantizer.rounded(State(np.append(rows, np.full(run, peak)))).numpy()
+        return values[:-run].reshape(rows.shape).swapaxes(1, 2)
 
-    latent = gptq.compensated(weight, parts, rounded, run)[0] if parts else weight
+    latent = np.clip(compensated(weight, parts, rounded, run)[0] if parts else weight, -peak, peak)
+    latent.flat[at] = weight.flat[at]
     return _Rounded(latent, rounded(latent), None)
 
 
@@ -191,7 +196,7 @@ def _round_layer(layer: Layer, runs: _Runs, methods: Methods, is_shared: bool) -
         moments = _moments(layer, runs, run if fits_blocks else 1)
         if not is_shared:  # whose codes must suit every use
             energy = moments.energy + 0.01 * moments.energy.mean(1, keepdims=True) + 1e-30
-            parts = gptq.factors(moments, corrects, run > 1) if methods.gptq and fits_blocks else []
+            parts = factors(moments, corrects, run > 1) if methods.gptq and fits_blocks else []
     if isinstance(quantizer, FormatQuantizer):
         latent, values, grid = _in_format(weight, quantizer, parts, run)
     else:
@@ -205,10 +210,12 @@ def _round_layer(layer: Layer, runs: _Runs, methods: Methods, is_shared: bool) -
     elif layer.bias is not None:
         runs.biases[layer.node] = runs.exact[layer.bias.key]
 
+    fitted_to = sketch(runs.exact[layer.weight.key].numpy())
+
     def install() -> None:
-        quantizer.correct(correction, bias_correction)
+        quantizer.correct(correction, bias_correction, fitted_to)
         if isinstance(quantizer, WeightQuantizer) and grid is not None:
-            (quantizer.freeze if is_shared else quantizer.start_from)(grid)
+            (quantizer.hold if is_shared else quantizer.start_from)(grid)
 
     return install, float(sum(part.pivots.sum() for part in parts) / energy.sum()) if parts else 1.0
 
@@ -231,7 +238,7 @@ def compensate(
     methods, results, layers = Methods(gptq, clip, correct_biases), {}, layers_of(model)
     shared, patterns = shared_twins(layers), [only] if isinstance(only, str) else only
     layers = [layer for layer in layers if any(matches(layer.name, pattern) for pattern in patterns)]
-    if not layers and patterns != ("*",):
+    if not layers and "*" not in patterns:
         raise MinqatError(f"No weight matches {', '.join(map(repr, patterns))}.")
     with evaluating(model):
         runs = _Runs(model, batches)

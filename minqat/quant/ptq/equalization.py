@@ -172,7 +172,7 @@ def equalize(model: Prepared, batches: Iterable[Batch]) -> list[str]:
     if any(q.is_calibrated for q in model.observed()) or any("factors" in k for k in model.state_dict()):
         raise MinqatError("equalize changes the ranges, so call it once, between prepare and calibrate.")
     everything, graph = layers_of(model, with_gains=True), subgraph(model.graph)
-    wiring, shared = Wiring(graph), shared_twins(each for each in everything if each.is_product)
+    wiring, shared = Wiring(graph), shared_twins(each for each in everything if each.weight.ndim > 1)
     layers = {
         each.node: each
         for each in everything

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,10 @@ from minqat.core.tensor import Tensor
 from minqat.ops.grid import GridRows
 from minqat.quant.prepare import Batch, Prepared, as_inputs, evaluating, require_like_example
 from minqat.quant.weights import FormatQuantizer, WeightQuantizer
+
+log = logging.getLogger("minqat")
+
+_SKETCH, _FAR = 256, 0.5  # values of a weight, and the share of their size by which they may move
 
 
 class Layer(NamedTuple):
@@ -51,6 +56,27 @@ def layers_of(model: Prepared, with_gains: bool = False) -> list[Layer]:
 
 def shared_twins(layers: Iterable[Layer]) -> set[object]:
     return {twin for twin, uses in Counter(layer.twin for layer in layers).items() if uses > 1}
+
+
+def sketch(weight: Array) -> Array:
+    return weight.ravel()[np.random.default_rng(0).integers(weight.size, size=_SKETCH)]
+
+
+def forget_stale_corrections(model: Prepared) -> None:
+    """Training moves a weight a little, and its corrections stay. Another weight in its place is far from it."""
+    if not any("fitted_to" in getattr(each, "adjustments", ()) for each in model.quantizers.values()):
+        return
+    layers, wiring = layers_of(model), Wiring(model.graph)
+    with in_float(model):
+        fitted = [
+            (each.quantizer.adjustments.get("fitted_to"), sketch(wiring.evaluate(each.weight))) for each in layers
+        ]
+    if any(
+        then is not None and np.linalg.norm(now - then.data) > _FAR * np.linalg.norm(then.data) for then, now in fitted
+    ):
+        log.warning("The weights are no longer those that compensate rounded, so that is undone. Call it again.")
+        for layer in layers:
+            layer.quantizer.forget_corrections()
 
 
 def input_grid(layer: Layer, wiring: Wiring) -> GridRows | None:

@@ -88,6 +88,7 @@ def test_each_method_helps_alone(method):
         {"weight_symmetric": False, "weight_learned": True},
         {"weight_group_size": 8},
         {"weight_format": "mxfp4", "weight_bits": 8},
+        {"weight_format": "nvfp4", "weight_bits": 8},
     ],
 )
 def test_every_kind_of_grid(settings):
@@ -162,6 +163,30 @@ def test_the_state_is_saved_and_training_goes_on_from_it(tmp_path):
     assert losses[0] == pytest.approx(((expected - 1) ** 2).mean(), 1e-3) and losses[-1] < losses[0]
     fresh.load_state_dict(plain)
     assert fresh.state_dict().keys() == plain.keys()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_what_was_fitted_to_a_weight_goes_with_that_weight(in_place, caplog):
+    model, x, unseen = built()
+    mq.compensate(prepared := calibrated(model, x, weight_bits=8), x)
+    model[2].weight.assign(5 * model[2].weight.numpy()[::-1])
+    if in_place:
+        prepared.model.load_state_dict(model.state_dict())
+    else:
+        prepared.model = copy.deepcopy(model)
+    mq.calibrate(prepared, x)
+    np.testing.assert_array_equal(prepared(unseen).numpy(), calibrated(model, x, weight_bits=8)(unseen).numpy())
+    assert "undone" in caplog.text
+
+
+def test_equalizing_leaves_a_head_tied_to_its_embedding():
+    table, norm, ids = nn.Embedding(40, 16), nn.LayerNorm(16), np.arange(120).reshape(30, 4) % 40
+    norm.parameters()[0].assign(np.geomspace(0.1, 30, 16))
+    for is_tied in (False, True):
+        head = nn.Linear(16, 40, bias=False)
+        head.weight = table.weight if is_tied else head.weight
+        prepared = mq.prepare(nn.Sequential(table, norm, head), ids, mq.Recipe(activation_bits=4))
+        assert mq.equalize(prepared, ids) == ([] if is_tied else ["2.linear.weight"])
 
 
 def test_bad_input_changes_nothing():
