@@ -40,6 +40,8 @@ from minqat.integer.model import IntegerModel
 from minqat.io.progress import Progress
 from minqat.quant.prepare import Prepared, prepare
 from minqat.quant.ptq.calibration import calibrate
+from minqat.quant.ptq.compensation import compensate
+from minqat.quant.weights import WeightQuantizer
 from minqat.runtime.memory import spelled
 from minqat.runtime.plan import Plan
 
@@ -52,6 +54,7 @@ _TEST_PIECE = 4096  # windows
 _MOST_REPLAY = 2.0  # a refit takes at most this many times the steps that validation chose
 _AVERAGE = "average"  # among the checkpoint's states
 _TIMED_STEPS = 200  # the latest ones
+_COMPENSATED_BITS, _COMPENSATING_BATCHES = 3, 4  # with more bits, QAT ends no better for it on validation
 
 
 def spread_over_series(windows: Windows, origins: Array, count: int) -> Array:
@@ -261,6 +264,9 @@ class Trainer:
         self.progress(phase, 0, recipe.calibration_batches, "")
         prepared = prepare(model, model.example(), recipe)
         calibrate(prepared, self.batches(1), mpi=self.mpi, **self._limits)
+        weights = {name: each for name, each in prepared.quantizers.items() if isinstance(each, WeightQuantizer)}
+        if coarse := [name for name, each in weights.items() if each.codes.bits <= _COMPENSATED_BITS]:
+            compensate(prepared, itertools.islice(self.batches(1), _COMPENSATING_BATCHES), only=coarse)
         self.progress(phase, recipe.calibration_batches, recipe.calibration_batches, "")
         return prepared
 
