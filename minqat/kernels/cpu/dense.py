@@ -34,17 +34,16 @@ def panel_width(weight: Shape) -> int:
 @Kernel
 def apply_weight(
     product: Routine, x: Floats, w: Floats, bias: Floats, y: Floats, rows: int, groups: int, depth: int, width: int,
-    panel: int, bias_row: int,
+    panel: int,
 ) -> None:  # fmt: skip
-    """y = x @ w + bias for each group, with w as (groups, width / panel, depth, panel). Each row may have a bias."""
+    """y = x @ w + bias for each group, with w as (groups, width / panel, depth, panel)."""
     for row in range(0, rows, _BLOCK):
         for group in range(groups):
             at, count = row * groups + group, min(_BLOCK, rows - row)
             for column in range(group * width, (group + 1) * width, panel):
                 a, b = (offset(x, at * depth), groups * depth, 1), (offset(w, column * depth), panel)
-                initial = offset(bias, row * bias_row + column) if present(bias) else bias
-                c = offset(y, row * groups * width + column), groups * width
-                matmul(product, a, b, (initial, bias_row), c, count, panel, depth)
+                initial, c = offset(bias, column) if present(bias) else bias, offset(y, row * groups * width + column)
+                matmul(product, a, b, (initial, 0), (c, groups * width), count, panel, depth)
 
 
 @Kernel
@@ -72,20 +71,16 @@ def linear(program: Program, x: Array, weight: Array, bias: Array | None, y: Arr
     program.add(transpose_each, weight, packed, groups * outputs // panel, panel, inputs)
 
     def run(x: Array, y: Array) -> None:
-        program.add(apply_weight, product_of(), x, packed, bias, y, *_sizes(x, weight), inputs, outputs, panel, 0)
+        program.add(apply_weight, product_of(), x, packed, bias, y, *_sizes(x, weight), inputs, outputs, panel)
 
     in_pieces(run, x, y, piece_of(y, then), then)
 
 
 @launches("linear_backward_input")
-def linear_backward_input(
-    program: Program, g: Array, weight: Array, dx: Array, then: Then | None = None, onto: Array | None = None
-) -> None:
-    """Either an op follows, or the result is added `onto` another gradient."""
-
+def linear_backward_input(program: Program, g: Array, weight: Array, dx: Array, then: Then | None = None) -> None:
     def run(g: Array, dx: Array) -> None:
         sizes = *_sizes(g, weight), *weight.shape[-2:], dx.shape[-1]
-        program.add(apply_weight, product_of(), g, weight, onto, dx, *sizes, sizes[1] * dx.shape[-1])
+        program.add(apply_weight, product_of(), g, weight, None, dx, *sizes)
 
     in_pieces(run, g, dx, piece_of(dx, then), then)
 

@@ -14,7 +14,6 @@ from minqat.core.op import OPS, Array
 from minqat.core.rewrite import Wiring
 from minqat.core.tape import Node
 from minqat.core.tensor import Tensor
-from minqat.kernels.cpu.dense import linear_backward_input
 from minqat.kernels.cpu.kernel import Kernel
 from minqat.kernels.cpu.lanes import Bytes, Floats, convert, load, present, store
 from minqat.kernels.cpu.program import LAUNCHERS, Program, launches
@@ -26,7 +25,6 @@ from minqat.ops.grid import AxisRange, channel_layout
 # These ops exist only here, after the backward pass has been derived, so they need no record of their own.
 _ROUNDING = dataclasses.replace(OPS["fake_quantize"], name="watched rounding")
 _PRODUCT = dataclasses.replace(OPS["linear"], name="fused product")
-_ONTO = dataclasses.replace(OPS["linear"], name="linear_backward_input onto")
 _PRODUCTS = "linear", "grouped_linear", "conv", "grouped_conv", "linear_backward_input", "conv_backward_input"
 _ROWS = 12  # that are rounded on one channel's grid before the next is loaded
 
@@ -91,11 +89,6 @@ def _launch_product(program: Program, *buffers: Any, product: Node, follower: No
             LAUNCHERS[follower.op.name](program, y[part], others[0][part], y[part])
 
     LAUNCHERS[product.op.name](program, *own, y, then, **product.attrs)
-
-
-@launches(_ONTO.name)
-def _launch_onto(program: Program, g: Array, weight: Array, other: Array, dx: Array) -> None:
-    linear_backward_input(program, g, weight, dx, onto=other)
 
 
 class _Fusing:
@@ -168,23 +161,12 @@ class _Fusing:
             inputs, attrs = (*product.inputs, *node.inputs[1:]), {"product": product, "follower": node}
             self.replace([product, node], dataclasses.replace(node, op=_PRODUCT, inputs=inputs, attrs=attrs), product)
 
-    def join_sum(self, node: Node) -> None:
-        """A gradient that is added to another starts from it."""
-        for gradient, other in ((node[1], node[0]), (node[0], node[1])):
-            product = self.wiring.producer(gradient)
-            is_alone = product and product.op.name == "linear_backward_input" and len(self.readers(gradient)) == 1
-            if product and is_alone and gradient.shape == other.shape and gradient.key is not other.key:
-                joined = dataclasses.replace(product, op=_ONTO, inputs=(*product.inputs, other), outputs=node.outputs)
-                if self.replace([product, node], joined, product) or self.replace([product, node], joined, node):
-                    return
-
 
 def fused(graph: Graph) -> Graph:
     """Only what depends on the batch is fused, so no work moves from one phase of the plan to another."""
     for join, names in (
         (_Fusing.join_rounding, ["fake_quantize"]),
         (_Fusing.join_product, [_ROUNDING.name, "keep_where"]),
-        (_Fusing.join_sum, ["add"]),
     ):
         fusing = _Fusing(graph)
         for node in fusing.wiring.nodes:

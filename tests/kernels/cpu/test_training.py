@@ -123,23 +123,6 @@ def test_a_fused_observer_still_sees_nan():
         nn.TrainStep(lambda x: model(x).mean(), nn.SGD(model.parameters()))(IMAGES)
 
 
-def test_gradients_that_meet_are_summed_by_their_products():
-    class Forks(nn.Module):
-        def __init__(self):
-            self.first, self.left, self.right = (nn.Linear(20, 20) for _ in range(3))
-
-        def forward(self, x):
-            x = self.first(x)
-            return self.left(x) * self.right(x) + x
-
-    x, model, states = np.random.default_rng(0).standard_normal((3, 70, 20), np.float32), Forks(), []
-    for each in (copy.deepcopy(model).to("numpy"), model):
-        nn.TrainStep(lambda x, each=each: (each(x) ** 2).mean(), nn.SGD(each.parameters(), 1.0))(x)
-        states.append(each.state_dict())
-    for key, expected in states[0].items():
-        np.testing.assert_allclose(states[1][key], expected, atol=1e-6)
-
-
 def test_a_blank_background_passes_no_gradient_through_a_relu():
     x = np.zeros((8, 16, 28, 28), np.float32)
     x[:, :, 7:21, 6:19] = np.random.default_rng(0).random((8, 16, 14, 13))
