@@ -34,7 +34,7 @@ def _spelling(text: str, metavar: str) -> Any:
 def _setting(name: str, text: str, described: str | None = None) -> Any:
     default = described or dataclasses.asdict(Settings())[name]
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default)
-    metavar = None if name == "learned" else name.upper()  # a switch takes no value
+    metavar = None if name in ("learned", "compensate") else name.upper()  # a switch takes no value
     return typer.Option(help=text, metavar=metavar, show_default=shown, rich_help_panel="Model and training")
 
 
@@ -110,6 +110,7 @@ def train(
         str | None, _setting("observer", f"{', '.join(OBSERVERS)}.", "mse below 8 bits, or moving_average")
     ] = None,
     learned: Annotated[bool | None, _setting("learned", "Let the optimizer move the grids.", "below 8 bits")] = None,
+    compensate: Annotated[bool | None, _setting("compensate", "Round weights of 2 or 3 bits by GPTQ.")] = None,
     distillation: Annotated[
         float | None, _setting("distillation", "The share of the QAT loss that follows the float model.")
     ] = None,
@@ -247,5 +248,5 @@ def demo(
     write_bytes(data, content)
     say(f"Training on {data}: synthetic hourly sales of 8 shops, which were generated just now.")
     sizes = {"lookback": 72, "horizon": 24, "batch": 32, "steps": 500, "qat_steps": 200, "bits": "w8a8,w2a8"}
-    options: dict[str, Any] = synthetic.COLUMNS | sizes
+    options: dict[str, Any] = synthetic.COLUMNS | sizes | {"compensate": False}  # which leaves the rescue to QAT
     train(data, out=out, force=True, device=device, threads=threads, as_json=as_json, **options)

@@ -22,7 +22,7 @@ _AT_LEAST_8_BITS = ("embed.*.weight", "head.*.weight")
 # The 16-bit grids from the target to its forecast leave room for a peak beyond all that training saw.
 _HEADROOM, _REACH = 4.0, 16.0  # times the range seen, and deviations of a lookback
 FLOAT_PHASE_SETTINGS = ("lookback", "horizon", "quantiles", "hidden", "heads", "dropout", "steps", "lr", "seasons")
-NOT_INHERITED = ("distillation", "freeze_after", "qat_lr", "observer", "learned", "refit")  # by --from
+NOT_INHERITED = ("distillation", "freeze_after", "qat_lr", "observer", "learned", "compensate", "refit")  # by --from
 LIMITS = {"lookback": 100_000, "horizon": 10_000, "hidden": 2048, "batch": 65_536, "steps": 10**8, "qat_steps": 10**8}
 MAX_QUANTILES, MAX_SEASONS, MAX_MODEL_WEIGHTS, MAX_BATCH_VALUES = 1000, 16, 500_000_000, 250_000_000
 
@@ -70,6 +70,7 @@ class Settings:
     seasons: tuple[int, ...] = ()  # with none, the model and its training are those of release 0.1
     refit: bool = False
     allow_negative: bool = False
+    compensate: bool = True  # weights of 2 or 3 bits, after calibration
 
     def __post_init__(self) -> None:
         require_positive(

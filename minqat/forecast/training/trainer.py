@@ -265,7 +265,8 @@ class Trainer:
         prepared = prepare(model, model.example(), recipe)
         calibrate(prepared, self.batches(1), mpi=self.mpi, **self._limits)
         weights = {name: each for name, each in prepared.quantizers.items() if isinstance(each, WeightQuantizer)}
-        if coarse := [name for name, each in weights.items() if each.codes.bits <= _COMPENSATED_BITS]:
+        coarse = [name for name, each in weights.items() if each.codes.bits <= _COMPENSATED_BITS]
+        if coarse and self.settings.compensate:
             compensate(prepared, itertools.islice(self.batches(1), _COMPENSATING_BATCHES), only=coarse)
         self.progress(phase, recipe.calibration_batches, recipe.calibration_batches, "")
         return prepared
