@@ -71,3 +71,10 @@ def test_grids_below_8_bits_are_learned_by_default(bits, method):
 def test_a_bad_value_is_refused_before_the_table_is_read(settings, message):
     with pytest.raises(mq.MinqatError, match=message):
         mq.forecast.train("absent.csv", "load", **settings)
+
+
+@pytest.mark.slow
+def test_two_bit_weights_are_compensated_unless_that_is_turned_off(source, tmp_path):
+    for flag, expected in (("--compensate", True), ("--no-compensate", False)):
+        state = fine_tuned(source, tmp_path / flag[2:], "--bits=w2a8", flag).states["qat"]
+        assert any(name.endswith("weight_correction") for name in state) == expected
